@@ -1,0 +1,78 @@
+"""Writes the synthetic NLI sample beside this file. Its phrases are model-written and its labels follow by rule.
+
+A premise says that someone does something somewhere. Leaving out the place gives an entailment, denying the
+deed a contradiction, and adding a companion a neutral pair. No premise is in two splits, in any language.
+"""
+
+import itertools
+import random
+from pathlib import Path
+
+# For each language: people, deeds as (affirmed, denied), places, and companions.
+PHRASES = {
+    "en": (
+        "The teacher|The doctor|The farmer|The student|The driver|The cook",
+        "is eating/is not eating|is working/is not working|is singing/is not singing|is reading/is not reading"
+        "|is waiting/is not waiting|is dancing/is not dancing",
+        "in the garden|in the kitchen|at the station|in the park|at the market",
+        "with a friend|with a neighbour|with two children",
+    ),
+    "es": (
+        "El maestro|El médico|El granjero|El estudiante|El conductor|El cocinero",
+        "come/no come|trabaja/no trabaja|canta/no canta|lee/no lee|espera/no espera|baila/no baila",
+        "en el jardín|en la cocina|en la estación|en el parque|en el mercado",
+        "con un amigo|con un vecino|con dos niños",
+    ),
+    "de": (
+        "Der Lehrer|Der Arzt|Der Bauer|Der Student|Der Fahrer|Der Koch",
+        "isst/isst nicht|arbeitet/arbeitet nicht|singt/singt nicht|liest/liest nicht|wartet/wartet nicht"
+        "|tanzt/tanzt nicht",
+        "im Garten|in der Küche|am Bahnhof|im Park|auf dem Markt",
+        "mit einem Freund|mit einem Nachbarn|mit zwei Kindern",
+    ),
+    "fr": (
+        "Le professeur|Le médecin|Le fermier|L'étudiant|Le chauffeur|Le cuisinier",
+        "mange/ne mange pas|travaille/ne travaille pas|chante/ne chante pas|lit/ne lit pas|attend/n'attend pas"
+        "|danse/ne danse pas",
+        "dans le jardin|dans la cuisine|à la gare|dans le parc|au marché",
+        "avec un ami|avec un voisin|avec deux enfants",
+    ),
+    "fa": (
+        "معلم|پزشک|کشاورز|دانشجو|راننده|آشپز",
+        "غذا می‌خورد/غذا نمی‌خورد|کار می‌کند/کار نمی‌کند|آواز می‌خواند/آواز نمی‌خواند"
+        "|مطالعه می‌کند/مطالعه نمی‌کند|منتظر است/منتظر نیست|می‌رقصد/نمی‌رقصد",
+        "در باغ|در آشپزخانه|در ایستگاه|در پارک|در بازار",
+        "با یک دوست|با یک همسایه|با دو کودک",
+    ),
+}
+SCENES = {"train": slice(0, 100), "dev": slice(100, 130), "test": slice(130, 180)}
+
+
+def sentence(language, person, deed, *circumstances):
+    verb_last = language == "fa"
+    return " ".join([person, *circumstances, deed] if verb_last else [person, deed, *circumstances]) + "."
+
+
+def rows(language, scenes, rng):
+    people, deeds, places, companions = (phrases.split("|") for phrases in PHRASES[language])
+    for who, what, where in scenes:
+        person, (does, does_not), place = people[who], deeds[what].split("/"), places[where]
+        premise = sentence(language, person, does, place)
+        maybe_place = [place] if rng.random() < 0.5 else []
+        yield premise, sentence(language, person, does), "entailment"
+        yield premise, sentence(language, person, does, rng.choice(companions)), "neutral"
+        yield premise, sentence(language, person, does_not, *maybe_place), "contradiction"
+
+
+def main():
+    rng = random.Random(0)
+    scenes = list(itertools.product(range(6), range(6), range(5)))
+    rng.shuffle(scenes)
+    for language, (split, part) in itertools.product(PHRASES, SCENES.items()):
+        if split != "test" or language == "fa":
+            lines = ["premise\thypothesis\tlabel", *map("\t".join, rows(language, scenes[part], rng))]
+            Path(__file__).with_name(f"{language}.{split}.tsv").write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,20 @@
+# The small setting: 40,040 auxiliary pairs in four languages, for one machine. It trains on XNLI's test sets,
+# so these tasks have no test split, and its results are not the paper's setting.
+extends: full
+
+# The MultiNLI sample: Williams et al. 2018, mostly under the OANC's licence.
+nli-en:
+  train:
+    - url: https://raw.githubusercontent.com/haoNTT/dsga1011hw2/e4d39102f217ae06d8b149ceb9bf8900f77ac6da/hw2_data/mnli_train.tsv
+      stand_in: mnli/mnli_train.tsv
+    - <<: &xnli {hub: facebook/xnli, revision: b8dd5d7af51114dbda02c0e3f6133f332186418e, split: test}
+      config: en
+      stand_in: xnli/test-en.tsv
+  test: null
+nli-es: {train: [{<<: *xnli, config: es, stand_in: xnli/test-es.tsv}], test: null}
+nli-de: {train: [{<<: *xnli, config: de, stand_in: xnli/test-de.tsv}], test: null}
+nli-fr: {train: [{<<: *xnli, config: fr, stand_in: xnli/test-fr.tsv}], test: null}
+nli-ar: {train: [{<<: *xnli, config: ar, stand_in: xnli/test-ar.tsv}], test: null}
+nli-tr: {train: [{<<: *xnli, config: tr, stand_in: xnli/test-tr.tsv}], test: null}
+nli-ur: {train: [{<<: *xnli, config: ur, stand_in: xnli/test-ur.tsv}], test: null}
+nli-zh: {train: [{<<: *xnli, config: zh, stand_in: xnli/test-zh.tsv}], test: null}

@@ -1,0 +1,21 @@
+"""Distributed meta-learning for languages with little labelled data."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from metalearn.errors import UserError
+
+if TYPE_CHECKING:
+    from metalearn.cluster.api import run
+    from metalearn.methods import register_method
+
+__all__ = ["UserError", "register_method", "run"]
+
+_HOMES = {"run": "metalearn.cluster.api", "register_method": "metalearn.methods"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `import metalearn` loads no torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'metalearn' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

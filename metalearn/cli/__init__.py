@@ -1,0 +1,33 @@
+"""The `metalearn` command. Each command imports what it needs when it runs, so `--help` is quick."""
+
+import os
+import sys
+
+import typer
+
+from metalearn.cli import bench, data, run
+from metalearn.cli.common import TAKES_SETTINGS
+from metalearn.errors import EXIT_INTERRUPTED, Interrupted, UserError
+from metalearn.messages import show_messages
+
+app = typer.Typer(
+    help="Meta-learn from other languages and tasks, and measure what transfers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command(context_settings=TAKES_SETTINGS)(run.run)
+app.add_typer(data.app, name="data")
+app.command(context_settings=TAKES_SETTINGS)(bench.bench)
+
+
+def main() -> None:
+    show_messages(quiet=os.environ.get("RANK", "0") != "0")
+    try:
+        app(prog_name="metalearn")
+    except Interrupted as stop:
+        print(f"{stop}. Run the same command to carry on.", file=sys.stderr)
+        sys.exit(EXIT_INTERRUPTED)
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,66 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from metalearn.cli.common import TAKES_SETTINGS, Json, Overrides, emit, table
+
+app = typer.Typer(help="Download data, or see what a file holds.", no_args_is_help=True, rich_markup_mode=None)
+
+
+@app.command(context_settings=TAKES_SETTINGS)
+def fetch(
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[CONFIG] [NAME=VALUE]...")] = None,
+    as_json: Json = False,
+) -> None:
+    """Download and tokenise all that an experiment needs, so that it can run offline.
+
+    With no CONFIG, download every task of the chosen `sources`.
+    """
+    from metalearn.config.experiment import known_tasks, load_experiment
+    from metalearn.config.overrides import parse_overrides
+    from metalearn.config.settings import SPLITS
+    from metalearn.data import sources
+
+    arguments = arguments or []
+    config = arguments.pop(0) if arguments and "=" not in arguments[0] else None
+    experiment = load_experiment(config or {}, parse_overrides(arguments))
+    tasks = known_tasks(experiment)
+    splits = [(name, split) for name in tasks for split in SPLITS]
+    if config:
+        from metalearn.experiments.prepare import Preparer
+        from metalearn.experiments.recipe import recipes
+
+        stages = map(Preparer(experiment).stage, recipes(experiment, config))
+        splits = sorted({split for stage in stages for split in stage.recipe.splits})
+    files = [
+        {"task": name, "split": split, "path": str(sources.fetch(source, experiment))}
+        for name, split in splits
+        for source in tasks[name].sources(split)
+    ]
+    emit({"files": files}, table(["task", "split", "file"], (list(file.values()) for file in files)), as_json)
+
+
+@app.command(context_settings=TAKES_SETTINGS)
+def check(file: Path, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Read a file as a task would, and count its rows and labels.
+
+    It takes a task's settings: kind, language, columns, labels and quoting.
+    """
+    from metalearn.config.documents import validate
+    from metalearn.config.overrides import nested, parse_overrides
+    from metalearn.config.settings import Task
+    from metalearn.data.examples import Examples
+    from metalearn.tasks import task_kind
+
+    task = validate(Task, nested(parse_overrides(overrides or [])), str(file))
+    kind, examples = task_kind(task.kind), Examples()
+    kind.read(file, task, task.language, examples)
+    labels = kind.class_sizes(examples.labels)
+    lines = [f"{len(examples):,} usable rows: " + ", ".join(f"{count:,} {name}" for name, count in labels.items())]
+    if examples.skipped:
+        lines.append(f"Skipped: {examples.skipped_summary()}")
+    if examples:
+        lines.append(f"First row ({kind.labels[examples.labels[0]]}):\n  {examples.first[0]}\n  {examples.second[0]}")
+    counts = {"rows": len(examples), "skipped": examples.skipped.total(), "labels": labels}
+    emit({"kind": task.kind, **counts, "skipped_by_reason": examples.skipped}, "\n".join(lines), as_json)

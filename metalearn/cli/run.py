@@ -1,0 +1,30 @@
+from typing import Any
+
+from metalearn.cli.common import Config, Json, Overrides, emit, table
+
+
+def run(config: Config, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Run one experiment. Finished stages are reused, and a stopped one carries on."""
+    from metalearn.cluster import api
+    from metalearn.config.overrides import parse_overrides
+
+    result = api.run(config, parse_overrides(overrides or []))
+    emit(result, describe_stages(result["stages"]), as_json)
+
+
+def describe_stages(stages: list[dict[str, Any]]) -> str:
+    rows = [
+        (stage["name"], task, split, scores["n"], _metrics(scores), _remark(stage, task))
+        for stage in stages
+        for task, splits in stage["scores"].items()
+        for split, scores in splits.items()
+    ]
+    return f"{table(['stage', 'task', 'split', 'n', 'score', ''], rows)}\n\nResults and model: {stages[-1]['dir']}"
+
+
+def _metrics(scores: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:.2f}" for name, value in scores.items() if name != "n")
+
+
+def _remark(stage: dict[str, Any], task: str) -> str:
+    return "zero-shot" if stage["zero_shot"] and task == stage["target"] else ""

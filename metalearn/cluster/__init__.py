@@ -1,0 +1,1 @@
+"""Getting stages onto ranks: in this process, in local ones, under torchrun, or through SLURM."""

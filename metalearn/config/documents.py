@@ -1,0 +1,87 @@
+"""Finding and reading YAML documents, and checking them against typed settings."""
+
+import io
+import typing
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML, YAMLError
+
+from metalearn.errors import UserError, suggestion
+
+Document = dict[str, Any]
+Model = TypeVar("Model", bound=BaseModel)
+
+PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel holds the built-in files inside the package; a checkout holds them beside it.
+BUILT_IN_ROOT = PACKAGE if (PACKAGE / "configs").is_dir() else PACKAGE.parent
+EXPERIMENTS = BUILT_IN_ROOT / "configs" / "experiments"
+SOURCES = BUILT_IN_ROOT / "configs" / "sources"
+
+
+def locate(name: str | Path, built_ins: Path, beside: Path = Path()) -> Path:
+    """The file that `name` stands for: a path from `beside`, or else a built-in one."""
+    for path in (beside / Path(name).expanduser(), built_ins / f"{name}.yaml"):
+        if path.is_file():
+            return path.absolute()
+    known = [path.stem for path in built_ins.glob("*.yaml")]
+    raise UserError(
+        f"'{name}' is neither a file nor one of the built-in {built_ins.name}; {suggestion(str(name), known)}"
+    )
+
+
+def parse_yaml(text: str | bytes, origin: str) -> Any:
+    # The pure parser is YAML 1.2, where 1e-5 is a number and `no` is Norwegian.
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        where = f", line {mark.line + 1}" if mark else ""
+        raise UserError(f"{origin}{where}: {problem or error}") from None
+
+
+def read_document(path: Path) -> Document:
+    document = parse_yaml(path.read_bytes(), str(path))
+    if not isinstance(document, dict):
+        raise UserError(f"{path}: expected settings, as `name: value` lines")
+    return document
+
+
+def to_yaml(value: Any) -> str:
+    writer, text = YAML(typ="safe", pure=True), io.StringIO()
+    writer.default_flow_style = False
+    writer.dump(value, text)
+    return text.getvalue()
+
+
+def validate(model: type[Model], document: Any, origin: str, under: str | None = None) -> Model:
+    try:
+        return model.model_validate(document)
+    except ValidationError as error:
+        problems = "; ".join(_explain(model, problem, under) for problem in error.errors())
+        raise UserError(f"{origin}: {problems}") from None
+
+
+def _explain(model: type[BaseModel], problem: ErrorDetails, under: str | None) -> str:
+    keys = [str(key) for key in problem["loc"]]
+    setting = ".".join([under, *keys] if under else keys)
+    if problem["type"] == "extra_forbidden":
+        return f"unknown setting '{setting}', {suggestion(keys[-1], _section(model, keys[:-1]).model_fields)}"
+    if problem["type"] == "missing":
+        return f"{setting} is missing"
+    if problem["type"] == "value_error":
+        return f"{setting or 'settings'}: {problem['ctx']['error']}"
+    return f"{setting}={problem['input']!r}: {problem['msg']}"
+
+
+def _section(model: type[BaseModel], keys: list[str]) -> type[BaseModel]:
+    """The settings class that `keys` lead to. Keys that are no field are list indices or names in a map."""
+    for key in keys:
+        if key in model.model_fields:
+            annotation = model.model_fields[key].annotation
+            for candidate in (annotation, *typing.get_args(annotation)):
+                if isinstance(candidate, type) and issubclass(candidate, BaseModel):
+                    model = candidate
+    return model

@@ -1,0 +1,83 @@
+"""From an experiment file and overrides to settings with absolute paths."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from metalearn.config.documents import EXPERIMENTS, SOURCES, Document, locate, read_document, validate
+from metalearn.config.overrides import merge, nested
+from metalearn.config.settings import SPLITS, Experiment, Task
+from metalearn.errors import UserError
+
+
+def load_experiment(config: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Experiment:
+    if isinstance(config, Mapping):
+        document, origin = resolve(config, Path.cwd()), "settings"
+    else:
+        document, origin = read_experiment(config), str(config)
+    return validate(Experiment, merge(document, resolve(overrides or {}, Path.cwd())), origin)
+
+
+def read_experiment(name: str | Path, beside: Path = Path(), seen: tuple[Path, ...] = ()) -> Document:
+    path = locate(name, EXPERIMENTS, beside).resolve()
+    if path in seen:
+        raise UserError(f"{path} extends itself")
+    return resolve(read_document(path), path.parent, (*seen, path))
+
+
+def resolve(settings: Mapping[str, Any], folder: Path, seen: tuple[Path, ...] = ()) -> Document:
+    """Settings written in `folder`, with dotted names nested, paths made absolute and `extends` followed."""
+    document = nested(settings)
+    for key in ("out", "cache", "data_dir"):
+        if isinstance(document.get(key), str):
+            document[key] = _absolute(document[key], folder)
+    # These two are names unless something of that name is there.
+    for key, is_there in (("model", Path.is_dir), ("sources", Path.is_file)):
+        if isinstance(document.get(key), str | Path):
+            path = _absolute(document[key], folder)
+            document[key] = path if is_there(Path(path)) else str(document[key])
+    if isinstance(document.get("tasks"), dict):
+        document["tasks"] = {name: _anchor_task(task, folder) for name, task in document["tasks"].items()}
+    parent = document.pop("extends", None)
+    return merge(read_experiment(str(parent), folder, seen), document) if parent else document
+
+
+def known_tasks(experiment: Experiment) -> dict[str, Task]:
+    path = locate(experiment.sources, SOURCES)
+    return _read_sources(path, path.stat().st_mtime_ns) | experiment.tasks
+
+
+@functools.cache
+def _read_sources(path: Path, _modified: int) -> dict[str, Task]:
+    return {name: validate(Task, task, str(path), under=name) for name, task in _sources_document(path).items()}
+
+
+def _sources_document(path: Path) -> Document:
+    document = {name: _anchor_task(task, path.parent) for name, task in read_document(path).items()}
+    if "extends" not in document:
+        return document
+    parent = locate(str(document.pop("extends")), SOURCES, path.parent)
+    if parent.resolve() == path.resolve():
+        raise UserError(f"{path} extends itself")
+    return merge(_sources_document(parent), document)
+
+
+def _absolute(path: str | Path, folder: Path) -> str:
+    return str(folder.absolute() / Path(path).expanduser())
+
+
+def _anchor_task(task: Any, folder: Path) -> Any:
+    if not isinstance(task, dict):
+        return task
+    return task | {split: _anchor_source(task[split], folder) for split in SPLITS if split in task}
+
+
+def _anchor_source(source: Any, folder: Path) -> Any:
+    if isinstance(source, list):
+        return [_anchor_source(item, folder) for item in source]
+    if isinstance(source, dict) and "path" in source:
+        return source | {"path": _anchor_source(source["path"], folder)}
+    if isinstance(source, str | Path) and "://" not in str(source):
+        return _absolute(source, folder)
+    return source

@@ -1,0 +1,50 @@
+"""Settings given by dotted name, and how they combine with a file's."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from metalearn.config.documents import Document, parse_yaml
+from metalearn.errors import UserError
+
+_LENGTHS = ("steps", "epochs")
+
+
+def parse_overrides(arguments: Iterable[str]) -> Document:
+    """Read `train.shot=4` and `--train.shot=4`. Values are YAML, or Python's as `wandb agent` writes them."""
+    overrides = {}
+    for argument in arguments:
+        key, equals, text = argument.removeprefix("--").partition("=")
+        if not key or not equals:
+            raise UserError(f"cannot read '{argument}': a setting is written as name=value, like train.shot=4")
+        overrides[key] = _with_nones(parse_yaml(text, argument))
+    return overrides
+
+
+def _with_nones(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_nones(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_nones(item) for item in value]
+    return None if value == "None" else value
+
+
+def nested(settings: Mapping[str, Any]) -> Document:
+    """Turn `{"train.shot": 4}` into `{"train": {"shot": 4}}`."""
+    document: Document = {}
+    for name, value in settings.items():
+        first, *rest = str(name).split(".")
+        for key in reversed(rest):
+            value = {key: value}
+        document = merge(document, {first: value}, lengths_displace=False)
+    return document
+
+
+def merge(base: Document, changes: Document, lengths_displace: bool = True) -> Document:
+    """`base` with `changes` laid over it, section by section. A new length displaces one in the other unit."""
+    merged = dict(base)
+    if lengths_displace and any(changes.get(unit) is not None for unit in _LENGTHS):
+        merged = {key: value for key, value in base.items() if key not in _LENGTHS}
+    for key, value in changes.items():
+        both_sections = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = merge(merged[key], value, lengths_displace) if both_sections else value
+    return merged

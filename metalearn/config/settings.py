@@ -1,0 +1,248 @@
+"""What an experiment file may say. Each method adds its own stage settings, beside its code."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from metalearn.errors import UserError
+
+SPLITS = ("train", "dev", "test")
+
+
+def _split_commas(value: Any) -> Any:
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+def _one_or_many(value: Any) -> Any:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _from_environment(name: str) -> Path | None:
+    return Path(os.environ[name]) if os.environ.get(name) else None
+
+
+def _default_cache() -> Path:
+    user_cache = _from_environment("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return _from_environment("METALEARN_CACHE") or user_cache / "metalearn"
+
+
+Names = Annotated[list[str], BeforeValidator(_split_commas)]
+# Order and repeats mean nothing in a set of tasks, so they must not change a stage's name.
+TaskNames = Annotated[Names, AfterValidator(lambda names: sorted(set(names)))]
+# It becomes part of file names and metric names.
+TaskName = Annotated[str, Field(pattern=r"^\w[\w.+ -]*$")]
+AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        validate_default=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+
+class Layout(Settings):
+    """How to read a file, where the file itself does not say."""
+
+    columns: dict[str, str | PositiveInt] = {}
+    """The column of each field: its name in the header, or its number from 1 in a file with no header."""
+    labels: Names | dict[str | int, str | None] | None = None
+    """What the file's labels mean: names in the order of its integers, or a map (null: no gold label)."""
+    quoting: Literal["auto", "csv", "none"] = "auto"
+    """Whether `"` encloses a field (csv) or is ordinary text (none)."""
+
+
+class Source(Layout):
+    """One file of examples: on disk, at a URL, or a split of a hub data set. A bare string is a path or URL."""
+
+    path: Path | None = None
+    """A file on disk."""
+    url: str | None = None
+    """A file to download."""
+    sha256: str | None = None
+    """The checksum that the file at `url` must have."""
+    hub: str | None = None
+    """A data set on the Hugging Face hub."""
+    revision: str | None = None
+    """The hub data set's commit."""
+    config: str | None = None
+    """The hub data set's configuration."""
+    split: str | None = None
+    """The hub data set's split."""
+    stand_in: str | None = None
+    """A path under `data_dir` that replaces the download when it exists."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_string(cls, value: Any) -> Any:
+        if isinstance(value, str | Path):
+            return {"url" if "://" in str(value) else "path": value}
+        return value
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if sum(origin is not None for origin in (self.path, self.url, self.hub)) != 1:
+            raise ValueError("give exactly one of path, url and hub")
+        if self.hub and not self.split:
+            raise ValueError("a hub source needs a split")
+        return self
+
+
+Sources = Annotated[list[Source], BeforeValidator(_one_or_many)]
+
+
+class Task(Layout):
+    """A data set. Its `columns`, `labels` and `quoting` hold for each source that states none."""
+
+    kind: str = "nli"
+    """The kind of task."""
+    language: str | None = None
+    """The language's code. From a file whose `language` column has several, only this one is read."""
+    train: Sources = []
+    """One source, or a list that is joined in order."""
+    dev: Sources = []
+    """The rows that models are chosen on."""
+    test: Sources = []
+    """The rows that only the final model sees."""
+
+    def sources(self, split: str) -> list[Source]:
+        shared = {name: getattr(self, name) for name in Layout.model_fields}
+        defaults = Layout()
+        return [
+            source.model_copy(
+                update={key: value for key, value in shared.items() if getattr(source, key) == getattr(defaults, key)}
+            )
+            for source in getattr(self, split)
+        ]
+
+
+class StageSettings(Settings):
+    """What `train` and `finetune` take, whatever the method."""
+
+    method: str
+    """supervised, reptile, protonet, or one that you registered."""
+    tasks: TaskNames = []
+    """The tasks to train on. `finetune` defaults to the target."""
+    steps: NonNegativeInt | None = None
+    """The stage's length. 0 only scores the model."""
+    epochs: PositiveFloat | None = None
+    """The length in passes over the data, instead of `steps`. With neither: 2 to train, 5 to fine-tune."""
+    lr: PositiveFloat = 1e-5
+    """AdamW's learning rate."""
+    schedule: Literal["constant", "linear"] = "constant"
+    """Whether the rate stays, or falls to 0 over the stage."""
+    warmup: Fraction = 0.0
+    """The share of the steps over which the rate first rises."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's decay, on matrices and not on biases or norms."""
+    adam_epsilon: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    clip: NonNegativeFloat = 5.0
+    """The largest gradient norm. 0 turns clipping off."""
+    eval_every: PositiveInt | None = None
+    """Steps between scorings on dev. The default is a fifth of the stage, and at least 20."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("give steps or epochs, not both")
+        return self
+
+    def training_tasks(self) -> list[str]:
+        """Every task whose training rows the stage sees."""
+        return self.tasks
+
+
+class Parallel(Settings):
+    """The rank layout. It changes the speed and never the experiment."""
+
+    ranks: PositiveInt = 1
+    """Processes, one for each GPU."""
+    shards: PositiveInt = 1
+    """Ranks that share each of Reptile's inner loops. Other methods shard over all ranks."""
+    zero: Literal[1, 2, 3] = 2
+    """The ZeRO stage wherever ranks share a step."""
+
+
+class Checkpointing(Settings):
+    minutes: PositiveFloat = 10.0
+    """Time between checkpoints."""
+    steps: PositiveInt | None = None
+    """Also save at every multiple of this many steps."""
+
+
+class MaxRows(Settings):
+    """A cap on each task's rows, for quick runs. The subset is random, and the same for every seed."""
+
+    train: PositiveInt | None = None
+    """Training rows."""
+    dev: PositiveInt | None = None
+    """Dev rows."""
+    test: PositiveInt | None = None
+    """Test rows."""
+
+
+class Runtime(Settings):
+    """Where and how stages run. None of it is part of a stage's identity."""
+
+    out: AbsolutePath = Path("runs")
+    """The folder that holds the stages' folders."""
+    cache: AbsolutePath = Field(default_factory=_default_cache)
+    """Downloads and tokenised data. The default is $METALEARN_CACHE, or else ~/.cache/metalearn."""
+    data_dir: AbsolutePath | None = Field(default_factory=lambda: _from_environment("METALEARN_DATA"))
+    """A folder whose files stand in for downloads. The default is $METALEARN_DATA."""
+    parallel: Parallel = Parallel()
+    checkpoint: Checkpointing = Checkpointing()
+
+    def with_ranks(self, ranks: int) -> Self:
+        """These settings for the ranks that there really are, which a scheduler or torchrun may decide."""
+        if ranks % self.parallel.shards:
+            raise UserError(f"parallel.shards is {self.parallel.shards}, which does not divide the {ranks} rank(s)")
+        return self.model_copy(update={"parallel": self.parallel.model_copy(update={"ranks": ranks})})
+
+
+class Experiment(Runtime):
+    model: str = "FacebookAI/xlm-roberta-base"
+    """A folder, or a hub name with an optional `@revision`."""
+    seed: NonNegativeInt = 0
+    """Decides new heads, sampling and dropout."""
+    sources: str = "full"
+    """What the built-in task names stand for: full, paper, small, demo, or a file like them."""
+    tasks: dict[TaskName, Task] = {}
+    """Your own tasks, by name. One replaces a built-in task of the same name."""
+    target: str | None = None
+    """The task to fine-tune on. Every stage is scored on its dev and test rows."""
+    score: TaskNames = []
+    """Further tasks whose dev and test rows every stage is scored on."""
+    train: dict[str, Any] | None = None
+    """The first stage, on auxiliary tasks."""
+    finetune: dict[str, Any] | None = None
+    """The second stage, on the target."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """auto is bf16 where the hardware has it, else fp32. Master weights are always fp32."""
+    dropout: Fraction = 0.1
+    """The rate of every dropout in the model."""
+    max_length: Annotated[int, Field(ge=8)] = 128
+    """Tokens kept of each pair."""
+    max_rows: MaxRows = MaxRows()
+
+    def runtime(self) -> Runtime:
+        return Runtime(**{name: getattr(self, name) for name in Runtime.model_fields})

@@ -1,0 +1,95 @@
+"""TSV and CSV, whose delimiter, header and quoting are found from the content."""
+
+import csv
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from metalearn.config.settings import Layout
+from metalearn.data.schema import Schema
+from metalearn.errors import UserError
+
+_DELIMITERS = "\t,;|"
+_LINES_ABOVE_HEADER = 20
+_QUOTED_FIELD = re.compile(r'"[^"]*(?:""[^"]*)*"')
+
+csv.field_size_limit(2**30)
+
+
+def read_delimited(
+    path: Path, lines: list[str], schema: Schema, layout: Layout
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each row's first line number and fields."""
+    numbered = {field: column - 1 for field, column in layout.columns.items() if isinstance(column, int)}
+    found = None if numbered else _find_header(lines, schema)
+    if found:
+        start, delimiter, header = found
+        width, positions = len(header), schema.positions(header, path)
+    else:
+        start, (delimiter, width) = 0, _shape_without_header(lines)
+        positions = _positions_without_header(path, width, schema, numbered)
+    body = lines[start:]
+    quoted = _is_quoted(body, delimiter, width) if layout.quoting == "auto" else layout.quoting == "csv"
+    needed = max(positions.values()) + 1
+    for line, cells in _rows(path, body, start, delimiter, quoted):
+        if not any(cell.strip() for cell in cells):
+            continue
+        if len(cells) < needed or any(cell.strip() for cell in cells[width:]):
+            raise UserError(f"{path}, line {line}: {len(cells)} columns where {width} were expected")
+        yield line, {field: cells[position] for field, position in positions.items()}
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _find_header(lines: list[str], schema: Schema) -> tuple[int, str, list[str]] | None:
+    for number, line in enumerate(lines[: _LINES_ABOVE_HEADER + 1], start=1):
+        for delimiter in _DELIMITERS:
+            if schema.is_header(cells := _cells(line, delimiter)):
+                return number, delimiter, cells
+    return None
+
+
+def _shape_without_header(lines: list[str]) -> tuple[str, int]:
+    """The delimiter that cuts most of the first lines into equally many columns, and that number."""
+    sample = [line for line in lines[:50] if line.strip()]
+    shapes = [(delimiter, len(_cells(line, delimiter))) for delimiter in _DELIMITERS for line in sample]
+    shapes += [("\t", line.count("\t") + 1) for line in sample]  # a bare quote can hide tabs
+    return max((shape for shape in shapes if shape[1] > 1), key=shapes.count, default=("\t", 1))
+
+
+def _positions_without_header(path: Path, width: int, schema: Schema, numbered: dict[str, int]) -> dict[str, int]:
+    usual = {field: position for position, field in enumerate(schema.required)}
+    if numbered:
+        return usual | numbered
+    if width in (len(usual), len(usual) - 1):  # a test set may come without its labels
+        return {field: position for field, position in usual.items() if position < width}
+    example = ", ".join(f"{field}: {position + 1}" for field, position in usual.items())
+    raise UserError(
+        f"{path}: found {width} column(s) and no header that names {', '.join(schema.required)}. "
+        f"Give their names or numbers, as in `columns: {{{example}}}`"
+    )
+
+
+def _is_quoted(lines: list[str], delimiter: str, width: int) -> bool:
+    """Whether `"` is CSV quoting. Read as that, a bare quote could swallow the rows after it."""
+    rows = [line.rstrip("\r\n").split(delimiter) for line in lines if '"' in line]
+    if any(len(cells) != width for cells in rows):
+        return True
+    return all(_QUOTED_FIELD.fullmatch(cell.strip()) for cells in rows for cell in cells if '"' in cell)
+
+
+def _rows(path: Path, lines: list[str], start: int, delimiter: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True)
+    line = start + 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {line}: broken quoting ({error}). If its quotes are plain text, set `quoting: none`"
+        ) from None

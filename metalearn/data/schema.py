@@ -1,0 +1,44 @@
+"""Which column of a table holds which field."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from metalearn.errors import UserError, suggestion
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+@dataclass(frozen=True)
+class Schema:
+    names: Mapping[str, Sequence[str]]
+    """Each field's usual column names, best first."""
+    required: Sequence[str]
+    """The fields of a labelled example, in the order that a file without a header has them."""
+
+    def renamed(self, columns: Mapping[str, str | int], path: Path) -> "Schema":
+        for field in columns.keys() - self.names.keys():
+            raise UserError(f"{path}: unknown field '{field}' in columns, {suggestion(field, self.names)}")
+        return Schema({**self.names, **{field: [str(name)] for field, name in columns.items()}}, self.required)
+
+    def is_header(self, cells: Sequence[str]) -> bool:
+        found = set(map(_plain, cells))
+        return sum(any(_plain(name) in found for name in names) for names in self.names.values()) >= 2
+
+    def positions(self, header: Sequence[str], path: Path) -> dict[str, int]:
+        cells = [_plain(cell) for cell in header]
+        positions = {}
+        for field, names in self.names.items():
+            name = next((name for name in map(_plain, names) if name in cells), None)
+            if name is not None:
+                if cells.count(name) > 1:
+                    raise UserError(f"{path}: several columns are named '{name}'")
+                positions[field] = cells.index(name)
+            elif field in self.required:
+                raise UserError(
+                    f"{path}: no {field} column among {', '.join(header)}. Name it with `columns: {{{field}: NAME}}`"
+                )
+        return positions

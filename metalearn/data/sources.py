@@ -1,0 +1,72 @@
+"""Turning a source into a file on disk, downloading it at most once."""
+
+import logging
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from metalearn.config.settings import Runtime, Source
+from metalearn.errors import UserError, describe
+from metalearn.files import digest, file_digest, publishing
+
+log = logging.getLogger(__name__)
+
+
+def fetch(source: Source, runtime: Runtime) -> Path:
+    if source.path is not None:
+        if not source.path.is_file():
+            raise UserError(f"{source.path}: no such file")
+        return source.path
+    if runtime.data_dir is not None:
+        if not runtime.data_dir.is_dir():
+            raise UserError(f"data_dir {runtime.data_dir}: no such folder")
+        if source.stand_in and (runtime.data_dir / source.stand_in).is_file():
+            return runtime.data_dir / source.stand_in
+    origin = source.model_dump(include={"url", "sha256", "hub", "revision", "config", "split"})
+    name = Path(urlsplit(source.url).path).name if source.url else f"{source.split}.parquet"
+    path = runtime.cache / "downloads" / digest(origin)[:16] / name
+    if not path.exists():
+        log.info("Downloading %s", address(source))
+        with publishing(path) as scratch:
+            _download(source, scratch)
+    return path
+
+
+def address(source: Source) -> str:
+    """A source's name for messages and records: no password or token that its URL may hold."""
+    if source.url:
+        parts = urlsplit(source.url)
+        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    if source.hub:
+        return " ".join(filter(None, [source.hub, source.config, source.split]))
+    return str(source.path)
+
+
+def _download(source: Source, path: Path) -> None:
+    try:
+        if source.url:
+            _from_url(source.url, path)
+        else:
+            _from_hub(source, path)
+    except Exception as error:  # the two clients raise many unrelated types
+        advice = f". Without a network, put it at {source.stand_in} in a folder and set data_dir to that folder"
+        cause = describe(error).rstrip(".")
+        raise UserError(f"cannot download {address(source)} ({cause}){advice if source.stand_in else ''}") from None
+    if source.sha256 and (found := file_digest(path)) != source.sha256.lower():
+        raise UserError(f"{address(source)} has SHA-256 {found}, not the expected {source.sha256}")
+
+
+def _from_url(url: str, path: Path) -> None:
+    import httpx
+
+    with httpx.stream("GET", url, follow_redirects=True, timeout=60) as response, path.open("wb") as file:
+        if not response.is_success:
+            raise UserError(f"HTTP {response.status_code}")
+        for chunk in response.iter_bytes():
+            file.write(chunk)
+
+
+def _from_hub(source: Source, path: Path) -> None:
+    import datasets
+
+    # Parquet keeps the names of the data set's integer labels.
+    datasets.load_dataset(source.hub, source.config, split=source.split, revision=source.revision).to_parquet(path)

@@ -1,0 +1,1 @@
+"""Ranks, optimisers, checkpoints, scoring, and the one training loop."""

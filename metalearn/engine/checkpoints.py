@@ -1,0 +1,96 @@
+"""Checkpoints that appear whole, hold no pickle, and load under any layout."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+
+from metalearn.engine.base import Engine, Flat
+from metalearn.files import flush, read_versioned, remove
+from metalearn.model.network import Weights
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+_KEPT = 2
+
+
+@dataclass
+class Progress:
+    """How far a stage has come."""
+
+    step: int = 0
+    seconds: float = 0.0
+    metrics_bytes: int = 0
+    """The length of metrics.jsonl at this step."""
+    best_step: int | None = None
+    best_score: float | None = None
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, engine: Engine) -> None:
+        self._folder, self._engine, self._world = folder, engine, engine.mesh.world
+
+    def save(self, progress: Progress, shared: dict[str, Flat], own: dict[str, Flat], best: Weights | None) -> None:
+        """`shared` is the state that all task groups have alike, and `own` what this group alone has."""
+        mesh, scratch = self._engine.mesh, self._folder / "saving"
+        if self._world.leads:
+            remove(scratch)
+            scratch.mkdir(parents=True)
+        self._world.barrier()
+        for name, flats in ((shared if mesh.group == 0 else {}) | own).items():
+            whole = self._engine.gather(flats)
+            if mesh.shard == 0:
+                _write(whole, scratch / f"{name}.safetensors")
+        self._world.barrier()
+        if self._world.leads:
+            if best is not None:
+                _write(best, scratch / "best.safetensors")
+            files = sorted(path.name for path in scratch.iterdir())
+            record = {"format": FORMAT, "files": files, "progress": vars(progress)}
+            (scratch / "state.json").write_text(json.dumps(record))
+            flush(scratch)
+            scratch.rename(self._folder / f"step-{progress.step:09}")
+            for old in self._newest_first()[_KEPT:]:
+                remove(old)
+        self._world.barrier()
+
+    def restore(self, state: dict[str, Flat]) -> tuple[Progress, Weights | None]:
+        """Load the newest sound checkpoint into `state`. Returns its progress and its best weights."""
+        folder = self._world.on_leader(self._newest_sound)
+        if folder is None:
+            return Progress(), None
+        for name, flats in state.items():
+            self._engine.scatter(load_file(folder / f"{name}.safetensors"), flats)
+        self._engine.refresh()
+        progress = Progress(**read_versioned(folder / "state.json", FORMAT)["progress"])
+        if progress.best_step is None:
+            return progress, None
+        # Copied, because the file that they are mapped from will be deleted.
+        return progress, {name: tensor.clone() for name, tensor in load_file(folder / "best.safetensors").items()}
+
+    def _newest_first(self) -> list[Path]:
+        return sorted(self._folder.glob("step-*"), reverse=True)
+
+    def _newest_sound(self) -> Path | None:
+        for folder in self._newest_first():
+            try:
+                for name in read_versioned(folder / "state.json", FORMAT)["files"]:
+                    with safe_open(folder / name, "pt"):
+                        pass
+                return folder
+            except (FileNotFoundError, ValueError, SafetensorError) as error:
+                log.warning("Checkpoint %s is damaged (%s); going back to before it", folder, error)
+                remove(folder)
+        return None
+
+
+def _write(tensors: Weights, path: Path) -> None:
+    try:
+        save_file(tensors, path)
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None
+    flush(path)

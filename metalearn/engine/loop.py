@@ -1,0 +1,106 @@
+"""The one training loop: logging, selection on dev, checkpoints and signals, for every method."""
+
+import json
+import logging
+import math
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from metalearn.config.settings import Checkpointing
+from metalearn.engine.checkpoints import Checkpoints
+from metalearn.engine.display import progress_display
+from metalearn.engine.method import Method
+from metalearn.engine.scoring import Scorer
+from metalearn.engine.signals import StopRequest
+from metalearn.errors import Interrupted, UserError
+from metalearn.files import flush
+from metalearn.model.network import Weights
+
+log = logging.getLogger(__name__)
+
+DevScores = Callable[[Weights], dict[str, float]]
+
+
+class Loop:
+    """Trains in `folder`, from its newest checkpoint if it has one."""
+
+    def __init__(self, method: Method[Any], scorer: Scorer, folder: Path, title: str) -> None:
+        self._method, self._scorer, self._title = method, scorer, title
+        self._world = method.engine.mesh.world
+        self._checkpoints = Checkpoints(folder / "checkpoints", method.engine)
+        self._shared = {"weights": method.engine.weights, **method.shared_state()}
+        self.progress, self._best = self._checkpoints.restore(self._shared | method.own_state())
+        self._metrics = folder / "metrics.jsonl"
+        if self._world.leads:
+            self._metrics.touch()
+            # The steps after the checkpoint are about to be taken again.
+            os.truncate(self._metrics, min(self.progress.metrics_bytes, self._metrics.stat().st_size))
+        if self.progress.step:
+            log.info("%s: resuming after step %d", title, self.progress.step)
+
+    def run(self, dev_scores: DevScores | None, checkpointing: Checkpointing, stop: StopRequest) -> Weights:
+        """Returns the weights that did best on dev or, with nothing to choose on or between, the last."""
+        progress, steps = self.progress, self._method.steps
+        eval_every = self._method.settings.eval_every or max(20, math.ceil(steps / 5))
+        saved_at = time.monotonic()
+        with progress_display(self._title, progress.step, steps, self._world.leads) as show:
+            while progress.step < steps:
+                record = self._step()
+                show(progress.step, record["loss"])
+                if dev_scores and eval_every < steps and (progress.step % eval_every == 0 or progress.step == steps):
+                    record |= self._select(dev_scores)
+                self._log(record)
+                stopping = self._world.any(bool(stop))
+                overdue = self._world.any(time.monotonic() - saved_at >= 60 * checkpointing.minutes)
+                if stopping or overdue or (checkpointing.steps and progress.step % checkpointing.steps == 0):
+                    self._save()
+                    saved_at = time.monotonic()
+                if stopping:
+                    raise Interrupted(f"{self._title} was stopped and saved after step {progress.step} of {steps}")
+        return self._best if self._best is not None else self._model()
+
+    def _step(self) -> dict[str, float]:
+        began, lr = time.perf_counter(), self._method.lr(self.progress.step)
+        self._method.step(self.progress.step)
+        totals = self._method.learner.take_totals()
+        seconds = time.perf_counter() - began
+        self.progress.step += 1
+        self.progress.seconds += seconds
+        if not math.isfinite(totals["loss"]):
+            raise self._diverged(f"the loss is {totals['loss']}")
+        return {"step": self.progress.step, "lr": lr, **totals, "seconds": round(seconds, 4)}
+
+    def _model(self) -> Weights:
+        self._require_finite_weights()
+        return self._method.model(self._scorer)
+
+    def _select(self, dev_scores: DevScores) -> dict[str, float]:
+        weights = self._model()
+        scores = dev_scores(weights)
+        mean = sum(scores.values()) / len(scores)
+        log.info("%s: step %d, %.2f on dev", self._title, self.progress.step, mean)
+        if self.progress.best_score is None or mean >= self.progress.best_score:
+            self._best, self.progress.best_step, self.progress.best_score = weights, self.progress.step, mean
+        return {"dev": mean, **{f"dev/{task}": score for task, score in scores.items()}}
+
+    def _log(self, record: dict[str, float]) -> None:
+        if self._world.leads:
+            with self._metrics.open("ab") as file:
+                file.write(json.dumps(record).encode() + b"\n")
+                self.progress.metrics_bytes = file.tell()
+
+    def _save(self) -> None:
+        self._require_finite_weights()  # the loss shows a bad update only one step later
+        if self._world.leads:
+            flush(self._metrics)
+        self._checkpoints.save(self.progress, self._shared, self._method.own_state(), self._best)
+
+    def _require_finite_weights(self) -> None:
+        if self._world.any(not all(flat.detach().sum().isfinite() for flat in self._method.engine.weights)):
+            raise self._diverged("the weights are not finite")
+
+    def _diverged(self, symptom: str) -> UserError:
+        return UserError(f"{self._title} diverged at step {self.progress.step}: {symptom}. Try a lower lr")

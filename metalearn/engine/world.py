@@ -1,0 +1,112 @@
+"""The processes of one job, and how they talk."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from metalearn.errors import UserError
+
+T = TypeVar("T")
+RENDEZVOUS = "METALEARN_RENDEZVOUS"
+_TIMEOUT = timedelta(minutes=30)
+
+
+class World:
+    """All ranks. Its own collectives run on the CPU through gloo, so they never wait on a GPU's queue."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.leads = self.rank == 0
+        self._control = dist.new_group(backend="gloo", timeout=_TIMEOUT) if self.size > 1 else None
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self._control)
+        return tensor
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.sum(torch.tensor(int(flag))))
+
+    def barrier(self) -> None:
+        self.any(False)
+
+    def on_leader(self, function: Callable[[], T]) -> T:
+        """Call `function` on rank 0. Every rank gets its result, or its UserError."""
+        box: list[Any] = [None]
+        if self.leads:
+            try:
+                box = [function()]
+            except UserError as error:
+                box = [error]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0, group=self._control, device=torch.device("cpu"))
+        if isinstance(box[0], UserError):
+            raise box[0]
+        return box[0]
+
+
+@contextmanager
+def joined_world() -> Iterator[World]:
+    """Join the ranks that RANK and WORLD_SIZE describe, as torchrun sets them. Without them, be alone."""
+    device = _claim_device()
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    if size > 1:
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            init_method=os.environ.get(RENDEZVOUS, "env://"),
+            rank=int(os.environ["RANK"]),
+            world_size=size,
+            timeout=_TIMEOUT,
+        )
+    yield World(device)
+    if size > 1:  # not after an error: leaving the group can wait on ranks that are gone
+        dist.destroy_process_group()
+
+
+def check_gpus(ranks_here: int) -> None:
+    gpus = torch.cuda.device_count()
+    if 0 < gpus < ranks_here:
+        raise UserError(
+            f"{ranks_here} ranks need a GPU each, and this machine shows {gpus}. "
+            "Lower parallel.ranks, or set CUDA_VISIBLE_DEVICES= to use the CPU"
+        )
+
+
+def resolve_precision(precision: str, world: World) -> torch.dtype:
+    if precision == "auto":
+        precision = "fp32" if world.any(not _has_bf16(world.device)) else "bf16"
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def _claim_device() -> torch.device:
+    if not torch.cuda.is_available():
+        _reuse_freed_memory()
+        return torch.device("cpu")
+    # A scheduler may show each rank its own GPU alone.
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def _reuse_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, so that every step would fault its activations in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)

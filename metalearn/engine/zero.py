@@ -1,0 +1,137 @@
+"""The engine for a group of several ranks: DeepSpeed ZeRO.
+
+All use of DeepSpeed's internals is in this file. Its public route to the master weights gathers every
+parameter in turn; its flat partitions let Reptile reset and all-reduce them shard by shard.
+"""
+
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from metalearn.config.settings import StageSettings
+from metalearn.engine.base import Engine, Piece, adamw, parameter_groups
+from metalearn.engine.mesh import Mesh
+from metalearn.model.network import Network
+
+_BUCKET = 2**24
+
+
+class ZeroEngine(Engine):
+    def __init__(self, network: Network, mesh: Mesh, settings: StageSettings, dtype: torch.dtype, stage: int):
+        super().__init__(network, mesh)
+        self._stage = stage
+        names = {parameter: name for name, parameter in network.stock.named_parameters()}
+        original = {name: parameter.detach().clone() for parameter, name in names.items()}
+        self._optimizer = adamw(parameter_groups(network, settings), settings)
+        self._deepspeed, self._zero, _, _ = _import_deepspeed(mesh.world.device).initialize(
+            model=network,
+            optimizer=self._optimizer,
+            mpu=_GroupAsWorld(mesh),
+            config=_configuration(settings, dtype, stage),
+        )
+        self.forward = self._deepspeed
+        if stage == 3:
+            self.weights, pieces = self._zero.fp32_partitioned_groups_flat, self._pieces_of_each_parameter()
+        else:
+            self.weights, pieces = self._zero.single_partition_of_fp32_groups, self._pieces_of_each_group()
+        self._pieces = {names[parameter]: piece for parameter, piece in pieces}
+        # DeepSpeed makes its master weights from ones already rounded to bf16.
+        self.scatter(original, self.weights)
+        self.refresh()
+
+    def _descend(self, loss: Tensor) -> None:
+        self._deepspeed.backward(loss * self.mesh.shards)  # DeepSpeed takes the mean over ranks
+        self._deepspeed.step()
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        if self._stage < 3:
+            self._zero.update_lp_params()
+            return
+        self._deepspeed.empty_partition_cache()
+        for working, master in zip(self._zero.fp16_partitioned_groups_flat, self.weights, strict=True):
+            working.copy_(master)
+
+    def close(self) -> None:
+        self._deepspeed.destroy()
+
+    def _pieces_of_each_group(self) -> Iterator[tuple[Tensor, Piece]]:
+        """ZeRO 1 and 2 lay a group's parameters end to end, and cut that into equal shards."""
+        for index, flat in enumerate(self.weights):
+            low = self.mesh.shard * len(flat)
+            parameters = self._zero.round_robin_bit16_groups[index]
+            for parameter, offset in zip(parameters, self._zero.round_robin_bit16_offsets[index], strict=True):
+                start, end = max(offset, low), min(offset + parameter.numel(), low + len(flat))
+                if start < end:
+                    yield (
+                        parameter,
+                        Piece(index, slice(start - low, end - low), slice(start - offset, end - offset)),
+                    )
+
+    def _pieces_of_each_parameter(self) -> Iterator[tuple[Tensor, Piece]]:
+        """ZeRO 3 cuts each parameter into equal shards, and lays this rank's end to end."""
+        for index, parameters in enumerate(self._zero.fp16_groups):
+            offset = 0
+            for parameter in parameters:
+                size = parameter.partition_numel()
+                start, end = self.mesh.shard * size, min((self.mesh.shard + 1) * size, parameter.ds_numel)
+                if start < end:
+                    yield parameter, Piece(index, slice(offset, offset + end - start), slice(start, end))
+                offset += size
+
+
+class _GroupAsWorld:
+    """Tells DeepSpeed that its data-parallel ranks are one task group, and that the model is not split."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._alone, _ = dist.new_subgroups_by_enumeration([[rank] for rank in range(mesh.world.size)])
+
+    def get_data_parallel_group(self) -> Any:
+        return self._mesh.within_group
+
+    def get_data_parallel_world_size(self) -> int:
+        return self._mesh.shards
+
+    def get_data_parallel_rank(self) -> int:
+        return self._mesh.shard
+
+    def get_model_parallel_group(self) -> Any:
+        return self._alone
+
+    def get_model_parallel_world_size(self) -> int:
+        return 1
+
+    def get_model_parallel_rank(self) -> int:
+        return 0
+
+
+def _import_deepspeed(device: torch.device) -> Any:
+    os.environ["DS_ACCELERATOR"] = device.type
+    os.environ["LOCAL_RANK"] = str(device.index if device.type == "cuda" else os.environ.get("LOCAL_RANK", 0))
+    import deepspeed
+    from deepspeed.runtime.zero import partitioned_param_coordinator
+
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    deepspeed.ops.__compatible_ops__ = {}  # else it spends 40 s compiling an operator that we never call
+    # This check of ZeRO 3 spans the world, and would hang: task groups do not step in time with each other.
+    partitioned_param_coordinator.assert_ints_same_as_other_ranks = lambda _: None
+    return deepspeed
+
+
+def _configuration(settings: StageSettings, dtype: torch.dtype, stage: int) -> dict[str, Any]:
+    return {
+        "train_micro_batch_size_per_gpu": 1,  # required, but used only in DeepSpeed's own reports
+        "gradient_clipping": settings.clip,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "zero_optimization": {
+            "stage": stage,
+            "reduce_bucket_size": _BUCKET,
+            "allgather_bucket_size": _BUCKET,
+        },
+    }

@@ -1,0 +1,28 @@
+"""Failures that are reported as a message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+EXIT_INTERRUPTED = 75  # EX_TEMPFAIL: running the same command again carries on
+
+
+class UserError(Exception):
+    """Something that the user can put right: a setting, a file, a model, a rate that diverged."""
+
+
+class Interrupted(Exception):
+    """A signal stopped the work, after it was saved."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The nearest known word or, when none is near, all of them."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(word, choices, n=1)
+    return f"did you mean '{nearest[0]}'?" if nearest else f"choose from {', '.join(choices)}"
+
+
+def describe(error: BaseException) -> str:
+    """One line that says what went wrong."""
+    if isinstance(error, UserError | Interrupted):
+        return str(error)
+    return f"{type(error).__name__}: {error}".splitlines()[0]

@@ -1,0 +1,1 @@
+"""From settings to named stages, and from a stage to its folder on disk."""

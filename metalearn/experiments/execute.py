@@ -1,0 +1,121 @@
+"""Running one stage on every rank: train, score, export, publish."""
+
+import json
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from metalearn.config.settings import Runtime
+from metalearn.engine.checkpoints import Progress
+from metalearn.engine.loop import Loop
+from metalearn.engine.scoring import Scorer
+from metalearn.engine.signals import StopRequest
+from metalearn.engine.world import World
+from metalearn.errors import Interrupted
+from metalearn.experiments.folders import FORMAT, StageFolder
+from metalearn.experiments.provenance import record_start
+from metalearn.experiments.stage import Stage
+from metalearn.experiments.training import assemble, starting_model
+from metalearn.files import remove, write_json, write_text
+from metalearn.model.export import export_tokenizer, export_weights
+from metalearn.model.network import Weights
+from metalearn.tasks import task_kind
+
+log = logging.getLogger(__name__)
+
+
+def execute(stage: Stage, runtime: Runtime, world: World, stop: StopRequest) -> None:
+    folder = StageFolder(runtime.out, stage.name)
+    with _sole_runner(folder, world, stop):
+        if world.on_leader(lambda: folder.done and folder.model.exists()):
+            return
+        folder.partial.mkdir(exist_ok=True)
+        with assemble(stage, runtime, world) as training:
+            scorer = training.scorer
+            loop = Loop(training.method, scorer, folder.partial, stage.name)
+            if world.leads:
+                record_start(stage, training, loop.progress.step, folder.partial)
+            dev_scores = partial(_dev_scores, stage, scorer) if stage.recipe.chosen_on else None
+            weights = loop.run(dev_scores, runtime.checkpoint, stop)
+        progress = loop.progress
+        del loop, training  # scoring and export reuse the optimiser's memory
+        scores = _final_scores(stage, scorer, weights, folder.partial if world.leads else None)
+        if world.leads:
+            model = folder.partial / "model"
+            remove(model)
+            export_weights(starting_model(stage, runtime), scorer.skeleton, weights, model)
+            export_tokenizer(stage.pretrained, stage.recipe.max_length, model)
+            write_json(folder.partial / "result.json", _result(stage, progress, scores))
+            folder.publish()
+        world.barrier()
+
+
+@contextmanager
+def _sole_runner(folder: StageFolder, world: World, stop: StopRequest) -> Iterator[None]:
+    """Wait for whichever other job is running this stage. The kernel frees the lock of one that dies."""
+    folder.lock.parent.mkdir(parents=True, exist_ok=True)
+    lock, announced = FileLock(folder.lock), False
+    try:
+        while True:
+            if world.any(bool(stop)):
+                raise Interrupted(f"stopped before {folder.name} began")
+            if world.leads:
+                with suppress(Timeout):
+                    lock.acquire(blocking=False)
+            if world.any(lock.is_locked):
+                break
+            if not announced:
+                log.info("%s: waiting for another job that is running it", folder.name)
+                announced = True
+            time.sleep(1)
+        yield
+    finally:
+        lock.release()
+
+
+def _dev_scores(stage: Stage, scorer: Scorer, weights: Weights) -> dict[str, float]:
+    kind = task_kind(stage.recipe.kind)
+    return {
+        task: kind.scores(scorer.logits(weights, stage.corpus([task], "dev")), stage.store(task, "dev"))[kind.metric]
+        for task in stage.recipe.chosen_on
+    }
+
+
+def _final_scores(stage: Stage, scorer: Scorer, weights: Weights, folder: Path | None) -> dict[str, Any]:
+    """Score every split, and write its predictions into `folder` on the one rank that is given it."""
+    scores: dict[str, Any] = {}
+    for task, split in stage.recipe.scored:
+        kind, store = task_kind(stage.recipe.tasks[task].kind), stage.store(task, split)
+        log.info("%s: scoring %s %s", stage.name, task, split)
+        logits = scorer.settled_logits(weights, stage.corpus([task], split))
+        scores.setdefault(task, {})[split] = kind.scores(logits, store)
+        if folder is not None:
+            lines = (json.dumps(record) + "\n" for record in kind.predictions(logits, store))
+            write_text(folder / "predictions" / f"{task}.{split}.jsonl", "".join(lines))
+    return scores
+
+
+def _result(stage: Stage, progress: Progress, scores: dict[str, Any]) -> dict[str, Any]:
+    recipe = stage.recipe
+    skipped = {f"{task}.{split}": stage.store(task, split).skipped for task, split in recipe.splits}
+    return {
+        "format": FORMAT,
+        "name": stage.name,
+        "stage": recipe.role,
+        "method": recipe.method,
+        "parent": stage.parent,
+        "target": recipe.target,
+        "zero_shot": recipe.zero_shot,
+        "chosen_on": recipe.chosen_on,
+        "steps": progress.step,
+        "best_step": progress.best_step or progress.step,
+        "training_seconds": round(progress.seconds, 1),
+        "scores": scores,
+        "skipped": {split: reasons for split, reasons in skipped.items() if reasons},
+    }

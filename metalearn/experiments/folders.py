@@ -1,0 +1,59 @@
+"""Where a stage is kept. It is built in NAME.partial, and renamed to NAME when it is whole."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from metalearn.files import flush, read_versioned, remove
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class StageFolder:
+    out: Path
+    name: str
+
+    @property
+    def path(self) -> Path:
+        return self.out / self.name
+
+    @property
+    def partial(self) -> Path:
+        return self.out / f"{self.name}.partial"
+
+    @property
+    def lock(self) -> Path:
+        return self.out / ".locks" / self.name
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def done(self) -> bool:
+        return (self.path / "result.json").exists()
+
+    def result(self) -> dict[str, Any]:
+        return read_versioned(self.path / "result.json", FORMAT) | {"dir": str(self.path)}
+
+    def publish(self) -> None:
+        flush(self.partial)
+        if self.done:  # it ran again for its model, which had been deleted
+            (self.partial / "model").rename(self.model)
+        else:
+            remove(self.path)
+            self.partial.rename(self.path)
+        self.tidy()
+
+    def tidy(self) -> None:
+        """Checkpoints go only after publishing, so that a kill at any moment loses no training."""
+        remove(self.path / "checkpoints")
+        remove(self.partial)
+
+
+def to_run(out: Path, parents: dict[str, str | None]) -> list[str]:
+    """Of stages and their parents, those with no result, and those whose missing model a child waits for."""
+    missing = {name for name in parents if not StageFolder(out, name).done}
+    needed = {parent for name in missing if (parent := parents[name]) and not StageFolder(out, parent).model.exists()}
+    return [name for name in parents if name in missing | needed]

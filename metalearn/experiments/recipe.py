@@ -1,0 +1,140 @@
+"""An experiment's stages as its settings alone define them, before any data or model is touched."""
+
+import functools
+import logging
+from typing import Any, Literal
+
+from metalearn.config.documents import validate
+from metalearn.config.experiment import known_tasks
+from metalearn.config.settings import Experiment, MaxRows, Settings, StageSettings, Task
+from metalearn.errors import UserError, suggestion
+from metalearn.files import digest
+from metalearn.methods import METHODS, method_class
+from metalearn.tasks import task_kind
+
+log = logging.getLogger(__name__)
+
+Role = Literal["train", "finetune"]
+COMMON_SETTINGS = {"model", "seed", "precision", "dropout", "max_length", "max_rows", "target", "score"}
+_DEFAULT_EPOCHS: dict[Role, float] = {"train": 2, "finetune": 5}
+
+
+class Recipe(Settings):
+    role: Role
+    parent: "Recipe | None"
+    model: str
+    seed: int
+    precision: str
+    dropout: float
+    max_length: int
+    max_rows: MaxRows
+    settings: dict[str, Any]
+    """The method's settings, with every default filled in."""
+    tasks: dict[str, Task]
+    """The tasks that are trained on or scored."""
+    target: str | None
+    score: list[str]
+    trained_on: list[str]
+    chosen_on: list[str]
+    """The tasks whose mean dev score picks the model."""
+    scored: list[tuple[str, str]]
+    """Tasks and splits."""
+
+    @property
+    def key(self) -> str:
+        """Equal for recipes that must give the same stage."""
+        return digest(self.model_dump(mode="json"))[:16]
+
+    @property
+    def method(self) -> str:
+        return str(self.settings["method"])
+
+    @property
+    def kind(self) -> str:
+        return self.tasks[self.trained_on[0]].kind
+
+    @property
+    def splits(self) -> list[tuple[str, str]]:
+        return [(task, "train") for task in self.trained_on] + self.scored
+
+    @property
+    def zero_shot(self) -> bool:
+        """Whether the model has seen nothing of the target's kind in the target's language."""
+        return self.target is not None and not self._has_seen(self.tasks[self.target])
+
+    def method_settings(self) -> StageSettings:
+        return method_class(self.method).Settings.model_validate(self.settings)
+
+    def _has_seen(self, target: Task) -> bool:
+        return any(_alike(self.tasks[name], target) for name in self.trained_on) or (
+            self.parent is not None and self.parent._has_seen(target)
+        )
+
+
+def _alike(task: Task, target: Task) -> bool:
+    same_language = task.kind == target.kind and task.language is not None and task.language == target.language
+    return same_language or any(source in target.train for source in task.train)
+
+
+def recipes(experiment: Experiment, origin: str) -> list[Recipe]:
+    made: list[Recipe] = []
+    for role in _DEFAULT_EPOCHS:
+        if getattr(experiment, role) is not None:
+            made.append(_recipe(experiment, role, made[-1] if made else None, origin))
+    if not made:
+        raise UserError(f"{origin}: nothing to run. Give a `train` stage, a `finetune` stage, or both")
+    return made
+
+
+def _recipe(experiment: Experiment, role: Role, parent: Recipe | None, origin: str) -> Recipe:
+    settings, known, target = (
+        _stage_settings(experiment, role, origin),
+        known_tasks(experiment),
+        experiment.target,
+    )
+    trained_on = settings.training_tasks()
+    held_out = sorted({*experiment.score, *filter(None, [target])})
+    for name in (*trained_on, *held_out):
+        if name not in known:
+            raise UserError(f"{origin}: unknown task '{name}', {suggestion(name, known)}")
+        task_kind(known[name].kind)
+        if name in trained_on and not known[name].train:
+            raise UserError(f"{origin}: task {name} has no train split")
+    # A model that has not seen the target is never chosen on the target's dev set.
+    chosen_on = [name for name in ([target] if target in trained_on else trained_on) if name and known[name].dev]
+    scored = {(name, split) for name in held_out or trained_on for split in ("dev", "test")}
+    scored |= {(name, "dev") for name in chosen_on}
+    return Recipe(
+        role=role,
+        parent=parent,
+        **experiment.model_dump(include=COMMON_SETTINGS),
+        settings=settings.model_dump(mode="json"),
+        tasks={name: known[name] for name in sorted({*trained_on, *held_out})},
+        trained_on=trained_on,
+        chosen_on=chosen_on,
+        scored=sorted((name, split) for name, split in scored if getattr(known[name], split)),
+    )
+
+
+def _stage_settings(experiment: Experiment, role: Role, origin: str) -> StageSettings:
+    given = {"method": "supervised", **getattr(experiment, role)}
+    if role == "finetune" and experiment.target:
+        given.setdefault("tasks", [experiment.target])
+    if not given.get("tasks"):
+        needed = "train.tasks" if role == "train" else "target"
+        raise UserError(f"{origin}: the {role} stage has nothing to train on. Set {needed}")
+    if given.get("steps") is None and given.get("epochs") is None:
+        given["epochs"] = _DEFAULT_EPOCHS[role]
+    method = str(given["method"])
+    own = method_class(method).Settings
+    # Grids and sweeps cross methods with settings that only some of the methods have.
+    for key in sorted(given.keys() - own.model_fields.keys(), key=str):
+        if any(key in method_class(other).Settings.model_fields for other in METHODS):
+            _say_ignored(role, key, method)
+            del given[key]
+    return validate(own, given, origin, under=role)
+
+
+@functools.cache
+def _say_ignored(role: str, key: str, method: str) -> None:
+    log.warning("%s.%s has no effect where the method is %s", role, key, method)

@@ -1,0 +1,59 @@
+"""Putting together the model, engine, method and scorer of a stage, on every rank."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from metalearn.config.settings import Runtime
+from metalearn.engine.base import Engine
+from metalearn.engine.learner import Learner
+from metalearn.engine.mesh import Mesh
+from metalearn.engine.method import Method
+from metalearn.engine.plain import PlainEngine
+from metalearn.engine.scoring import Scorer
+from metalearn.engine.world import World, resolve_precision
+from metalearn.engine.zero import ZeroEngine
+from metalearn.experiments.folders import StageFolder
+from metalearn.experiments.stage import Stage
+from metalearn.methods import method_class
+from metalearn.model.network import Network
+from metalearn.model.stock import load_stock
+from metalearn.tasks import task_kind
+
+
+@dataclass(frozen=True)
+class Training:
+    method: Method[Any]
+    scorer: Scorer
+    dtype: torch.dtype
+
+
+def starting_model(stage: Stage, runtime: Runtime) -> Any:
+    recipe = stage.recipe
+    folder = StageFolder(runtime.out, stage.parent).model if stage.parent else stage.pretrained
+    return load_stock(folder, task_kind(recipe.kind).labels, recipe.dropout, recipe.seed)
+
+
+@contextmanager
+def assemble(stage: Stage, runtime: Runtime, world: World) -> Iterator[Training]:
+    gc.collect()  # an earlier stage's buffers may be held in cycles
+    recipe = stage.recipe
+    method, settings = method_class(recipe.method), recipe.method_settings()
+    tokens = np.unique(np.concatenate([stage.store(task, split).vocabulary for task, split in recipe.splits]))
+    network = Network(starting_model(stage, runtime), tokens).train()
+    dtype = resolve_precision(recipe.precision, world)
+    scorer = Scorer(network.skeleton(), world, dtype)
+    mesh = Mesh(world, runtime.parallel.shards if method.deals_tasks(settings) else world.size)
+    engine: Engine
+    if mesh.shards == 1:
+        engine = PlainEngine(network, mesh, settings, dtype)
+    else:
+        engine = ZeroEngine(network, mesh, settings, dtype, runtime.parallel.zero)
+    learner = Learner(engine, stage.corpus(recipe.trained_on, "train"), task_kind(recipe.kind), recipe.seed)
+    yield Training(method(settings, learner), scorer, dtype)
+    engine.close()

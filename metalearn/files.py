@@ -1,0 +1,85 @@
+"""Files and folders that appear whole or not at all, and the hashes that name them."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from metalearn.errors import UserError
+
+_WORTH_REMEMBERING = 64 * 2**20
+
+
+def digest(value: Any) -> str:
+    """The SHA-256 of a JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def file_digest(path: Path, cache: Path | None = None) -> str:
+    """The SHA-256 of a file. A large file's is kept in `cache` until the file changes."""
+    status = path.stat()
+    if cache is None or status.st_size < _WORTH_REMEMBERING:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    stamp = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    memo = cache / "digests" / digest(stamp)
+    if not memo.exists():
+        write_text(memo, file_digest(path))
+    return memo.read_text()
+
+
+def flush(path: Path) -> None:
+    """Wait until a file, or every file in a folder, is on the disk."""
+    for file in filter(Path.is_file, [path, *path.rglob("*")]):
+        with file.open("rb") as opened:
+            os.fsync(opened.fileno())
+
+
+@contextmanager
+def publishing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, and rename it to `path` once the block has made a file or folder there.
+
+    Processes may race to publish one folder. The first wins, so they must all write the same content.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+    try:
+        yield scratch
+        flush(scratch)
+        try:
+            scratch.replace(path)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+    finally:
+        remove(scratch)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with publishing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """A stored JSON object, refused if a later release wrote it."""
+    record: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+    if record["format"] > version:
+        raise UserError(f"{path} has format {record['format']}, which needs a newer metalearn")
+    return record

@@ -1,0 +1,27 @@
+"""The methods, by name. Each is one file that holds its settings and its update."""
+
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+from metalearn.errors import UserError, suggestion
+
+if TYPE_CHECKING:
+    from metalearn.engine.method import Method
+
+# Import paths rather than classes, so that other ranks can find a user's method too.
+METHODS = {
+    "supervised": "metalearn.methods.supervised:Supervised",
+    "reptile": "metalearn.methods.reptile:Reptile",
+    "protonet": "metalearn.methods.protonet:ProtoNet",
+}
+
+
+def register_method(name: str, method: "type[Method[Any]]") -> None:
+    """Make `method: NAME` valid. To run on several ranks, the class must be in a module that they can import."""
+    METHODS[name] = f"{method.__module__}:{method.__qualname__}"
+
+
+def method_class(name: str) -> "type[Method[Any]]":
+    if name not in METHODS:
+        raise UserError(f"unknown method '{name}', {suggestion(name, METHODS)}")
+    return pkgutil.resolve_name(METHODS[name])

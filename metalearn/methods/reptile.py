@@ -1,0 +1,138 @@
+"""Reptile: train on each task of a queue for a few steps, then move towards where they ended.
+
+theta <- theta + beta * mean_i(theta_i - theta)        (Eq. 3)
+"""
+
+import math
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from metalearn.config.settings import Fraction, StageSettings
+from metalearn.data.sampling import Purpose, draw_classes, draw_rounds, draw_tasks
+from metalearn.engine.base import Flat
+from metalearn.engine.learner import Learner
+from metalearn.engine.method import ClassSizes, Method, require_examples
+
+
+class ReptileSettings(StageSettings):
+    shot: PositiveInt = 8
+    """Examples of each class in an inner batch."""
+    way: Annotated[int, Field(ge=2)] | None = None
+    """Classes in an inner batch, drawn once for each task in the queue. The default is all."""
+    inner_steps: PositiveInt = 3
+    """AdamW steps on each task."""
+    queue: PositiveInt = 4
+    """Tasks in an outer step, whatever the number of ranks."""
+    temperature: PositiveFloat = 1.0
+    """Tasks are drawn in proportion to size ** (1 / temperature)."""
+    update: Literal["parallel", "serial"] = "parallel"
+    """parallel starts every task from the same weights (Eq. 3); serial starts each where the last one ended."""
+    outer_lr: PositiveFloat = 1.0
+    """The outer step, beta."""
+    outer_schedule: Literal["constant", "linear"] = "linear"
+    """Whether beta stays, or falls to 0 over the stage."""
+    outer_momentum: Fraction = 0.0
+    """Nesterov momentum on the outer step."""
+    adam_state: Literal["reset", "keep"] = "reset"
+    """Reset Adam for each task, or keep one state for each queue slot. serial keeps a single one by default."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _serial_keeps_adam(cls, given: Any) -> Any:
+        return {"adam_state": "keep", **given} if given.get("update") == "serial" else given
+
+
+class Reptile(Method[ReptileSettings]):
+    Settings = ReptileSettings
+
+    def __init__(self, settings: ReptileSettings, learner: Learner) -> None:
+        super().__init__(settings, learner)
+        engine, mesh = self.engine, learner.mesh
+        self._pools = {task: learner.corpus.by_class(task, len(learner.kind.labels)) for task in settings.tasks}
+        self._my_slots = range(mesh.group, settings.queue, mesh.groups)
+        self._theta, self._delta = engine.zeros(), engine.zeros()
+        self._velocity = engine.zeros() if settings.outer_momentum else None
+        self._moments_per_slot = settings.adam_state == "keep" and settings.update == "parallel"
+        adam_slots = self._my_slots if self._moments_per_slot else [0]
+        self._moments = {slot: engine.new_moments() for slot in adam_slots}
+
+    @classmethod
+    def deals_tasks(cls, settings: ReptileSettings) -> bool:
+        return settings.update == "parallel"
+
+    @classmethod
+    def check(cls, settings: ReptileSettings, sizes: ClassSizes) -> None:
+        require_examples(sizes, settings.tasks, settings.shot, settings.way)
+
+    def steps_per_epoch(self) -> int:
+        settings = self.settings
+        batch_size = (settings.way or len(self.learner.kind.labels)) * settings.shot
+        return math.ceil(len(self.learner.corpus) / (settings.queue * settings.inner_steps * batch_size))
+
+    def shared_state(self) -> dict[str, Flat]:
+        return {"velocity": self._velocity} if self._velocity else {}
+
+    def own_state(self) -> dict[str, Flat]:
+        kept = self._moments if self.settings.adam_state == "keep" else {}
+        return {name: flats for slot, moments in kept.items() for name, flats in moments.named(f"adam{slot}").items()}
+
+    def step(self, step: int) -> None:
+        serial, queue = self.settings.update == "serial", self.queue(step)
+        self._remember_theta()
+        for slot in self._my_slots:
+            self._choose_adam_state(step, slot)
+            for inner, batch in enumerate(self.inner_batches(queue[slot], step, slot)):
+                self.learner.fit(batch, self.lr(step), step, slot, inner)
+            if not serial or slot == len(queue) - 1:
+                self._return_to_theta(weight=1 if serial else 1 / len(queue))
+        self.learner.mesh.sum_over_groups(self._delta)
+        self._outer_update(step)
+
+    def queue(self, step: int) -> list[str]:
+        random = self.learner.random(Purpose.TASKS, step)
+        return draw_tasks(random, self.learner.corpus.sizes, self.settings.queue, self.settings.temperature)
+
+    def inner_batches(self, task: str, step: int, slot: int) -> np.ndarray:
+        """One row of examples for each inner step."""
+        settings, pools = self.settings, self._pools[task]
+        random = self.learner.random(Purpose.EXAMPLES, step, slot)
+        classes = draw_classes(random, len(pools), settings.way)
+        return np.hstack([draw_rounds(random, pools[c], settings.inner_steps, settings.shot) for c in classes])
+
+    def _choose_adam_state(self, step: int, slot: int) -> None:
+        moments = self._moments[slot if self._moments_per_slot else 0]
+        if self.settings.adam_state == "reset":
+            moments.reset()
+            tasks_done = 0
+        else:
+            tasks_done = step if self._moments_per_slot else step * self.settings.queue + slot
+        self.engine.use_moments(moments, steps_taken=tasks_done * self.settings.inner_steps)
+
+    @torch.no_grad()
+    def _remember_theta(self) -> None:
+        for weights, theta, delta in zip(self.engine.weights, self._theta, self._delta, strict=True):
+            theta.copy_(weights)
+            delta.zero_()
+
+    @torch.no_grad()
+    def _return_to_theta(self, weight: float) -> None:
+        """Add the way travelled to the outer step, and go back."""
+        for weights, theta, delta in zip(self.engine.weights, self._theta, self._delta, strict=True):
+            delta.add_(weights.sub_(theta), alpha=weight)
+            weights.copy_(theta)
+        self.engine.refresh()
+
+    @torch.no_grad()
+    def _outer_update(self, step: int) -> None:
+        settings = self.settings
+        if self._velocity:
+            for velocity, delta in zip(self._velocity, self._delta, strict=True):
+                velocity.mul_(settings.outer_momentum).add_(delta)
+                delta.add_(velocity, alpha=settings.outer_momentum)
+        beta = settings.outer_lr * (1 - step / self.steps if settings.outer_schedule == "linear" else 1)
+        for weights, delta in zip(self.engine.weights, self._delta, strict=True):
+            weights.add_(delta, alpha=beta)
+        self.engine.refresh()

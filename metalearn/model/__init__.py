@@ -1,0 +1,1 @@
+"""A stock transformers model, the fast ways to run it, and its export."""

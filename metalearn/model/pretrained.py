@@ -1,0 +1,96 @@
+"""Finding a model's files and knowing them by content. Nothing here needs torch."""
+
+import functools
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from metalearn.errors import UserError, describe
+from metalearn.files import digest, file_digest
+
+log = logging.getLogger(__name__)
+
+# These count positions from after the padding index, which uses up two of them.
+ROBERTA_FAMILY = ("roberta", "xlm-roberta", "camembert")
+_WEIGHTS = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json")
+_TOKENIZER = ("*token*.json", "vocab.*", "merges.txt", "*.model", "*.codes")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    folder: Path
+    config: dict[str, Any]
+    digest: str
+    tokenizer_digest: str
+
+    @property
+    def max_length(self) -> int | None:
+        positions = self.config.get("max_position_embeddings")
+        return positions and positions - 2 * (self.config["model_type"] in ROBERTA_FAMILY)
+
+
+def find_model(name: str, cache: Path) -> Pretrained:
+    folder = Path(name) if Path(name).is_dir() else _from_hub(name)
+    if not (folder / "config.json").is_file():
+        raise UserError(f"model {name}: {folder} has no config.json")
+    if not _files(folder, _WEIGHTS):
+        raise UserError(
+            f"model {name} has no safetensors weights, and pickled ones are never loaded. "
+            "Convert it with save_pretrained, or name a converted revision, as in NAME@refs/pr/1"
+        )
+    if not tokenizer_files(folder):
+        raise UserError(f"model {name}: {folder} has no tokenizer")
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        model_type = config["model_type"]
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{folder / 'config.json'} is not the configuration of a transformers model") from None
+
+    def digests(patterns: tuple[str, ...]) -> dict[str, str]:
+        return {path.name: file_digest(path, cache) for path in _files(folder, patterns)}
+
+    return Pretrained(folder, config, digest([config, digests(_WEIGHTS)]), digest([model_type, digests(_TOKENIZER)]))
+
+
+@functools.lru_cache(maxsize=1)
+def load_tokenizer(folder: Path, _digest: str) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    return _files(folder, _TOKENIZER)
+
+
+def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern)})
+
+
+def _from_hub(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    if name.startswith((".", "/", "~")):
+        raise UserError(f"model {name}: no such folder")
+    repository, _, revision = name.partition("@")
+    download = functools.partial(
+        snapshot_download,
+        repository,
+        revision=revision or None,
+        allow_patterns=["config.json", *_WEIGHTS, *_TOKENIZER],
+        ignore_patterns=["*/*"],
+    )
+    try:
+        # A copy on disk comes first: compute nodes are often offline, and a run must not change under its user.
+        try:
+            folder = Path(download(local_files_only=True))
+            if all(_files(folder, patterns) for patterns in (("config.json",), _WEIGHTS, _TOKENIZER)):
+                return folder
+        except FileNotFoundError:
+            pass
+        log.info("Downloading %s", name)
+        return Path(download())
+    except Exception as error:  # the hub client raises many unrelated types
+        raise UserError(f"model {name} is no folder, and cannot be downloaded ({describe(error)})") from None

@@ -1,0 +1,59 @@
+"""Loading a model as transformers' sequence classifier, with its outputs in our labels' order."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from metalearn.errors import UserError, describe
+
+
+def load_stock(folder: Path, labels: Sequence[str], dropout: float, seed: int) -> Any:
+    import transformers
+    from safetensors import SafetensorError
+
+    transformers.logging.set_verbosity_error()  # a new head is expected, and needs no table of warnings
+    transformers.logging.disable_progress_bar()
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        saved_labels = [config.id2label[index].lower() for index in range(config.num_labels)]
+        config.id2label = dict(enumerate(labels))
+        config.label2id = {label: index for index, label in enumerate(labels)}
+        config.problem_type = "single_label_classification"
+        config.update({key: dropout for key, value in config.to_dict().items() if _is_dropout(key, value)})
+        torch.manual_seed(seed)
+        stock, report = transformers.AutoModelForSequenceClassification.from_pretrained(
+            folder,
+            config=config,
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UserError(f"cannot load {folder} as a classifier ({describe(error)})") from None
+    _refuse_random_encoder(stock, report, folder)
+    if sorted(saved_labels) == sorted(labels):
+        order = [saved_labels.index(label) for label in labels]
+        for parameter in stock.get_submodule(output_layer_name(stock)).parameters():
+            parameter.data = parameter.data[order]
+    return stock
+
+
+def output_layer_name(stock: Any) -> str:
+    linears = [(name, module) for name, module in stock.named_modules() if isinstance(module, nn.Linear)]
+    return [name for name, module in linears if module.out_features == stock.config.num_labels][-1]
+
+
+def _is_dropout(key: str, value: Any) -> bool:
+    return "dropout" in key and type(value) in (int, float)
+
+
+def _refuse_random_encoder(stock: Any, report: dict[str, Any], folder: Path) -> None:
+    made_up = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
+    for name in sorted(made_up):
+        if name.startswith(f"{stock.base_model_prefix}.") and ".pooler" not in name:
+            raise UserError(f"{folder}: its weights do not fit its config.json, starting with {name}")

@@ -1,0 +1,33 @@
+"""A word embedding cut down to the rows that a stage uses.
+
+A row that no example holds gets no gradient, so all that training does to it is weight decay, which scales
+every such row by one factor. A last row of ones stands in for them all: it decays like them, through any
+method, and ends up holding that factor.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+class CompactEmbedding(nn.Module):
+    row_of: Tensor
+
+    def __init__(self, full: nn.Embedding, tokens: np.ndarray) -> None:
+        super().__init__()
+        self.tokens = tokens
+        rows = full.weight.detach()[torch.tensor(tokens)]
+        self.weight = nn.Parameter(torch.cat([rows, torch.ones_like(rows[:1])]))
+        # Any other token points out of range: an error, rather than a wrong row.
+        row_of = torch.full((full.num_embeddings,), len(self.weight))
+        row_of[torch.tensor(tokens)] = torch.arange(len(tokens))
+        self.register_buffer("row_of", row_of, persistent=False)
+        self.padding_idx = int(row_of[full.padding_idx]) if full.padding_idx in tokens else None
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return nn.functional.embedding(self.row_of[ids], self.weight, self.padding_idx)
+
+    def restore(self, trained: Tensor, full: Tensor) -> None:
+        """Bring the original table `full` up to date with the `trained` compact one."""
+        full.mul_(trained[-1])
+        full[torch.tensor(self.tokens)] = trained[:-1]
