@@ -112,7 +112,7 @@ def _label_meanings(table: Table, layout: Layout) -> dict[str, int | None]:
 
 def _unknown_label(label: Any) -> str:
     if _text(label).removeprefix("-").isdecimal():
-        advice = "Data sets number labels differently: name them from 0 up, as in `labels: [entailment, neutral, contradiction]`"
+        advice = "Numbering varies, so name the labels from 0 up, as in `labels: [entailment, neutral, contradiction]`"
     else:
         advice = "Expected entailment, neutral or contradiction; map others with `labels: {YOURS: entailment}`"
     return f"unknown label {str(label)[:60]!r}. {advice}"

@@ -1,0 +1,69 @@
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, str(ROOT / "launch.py")]
+AUXILIARY = ["nli-de", "nli-en", "nli-es", "nli-fr"]
+# With torch's 1e-8, Adam would turn the rounding noise in a gradient that is truly zero into a full step.
+OPTIMISER = {"lr": 3e-3, "adam_epsilon": 1e-3}
+
+
+def base_settings(model, out):
+    return {
+        "model": str(model),
+        "out": str(out),
+        "sources": "demo",
+        "target": "nli-fa",
+        "precision": "fp32",
+        "dropout": 0.0,
+    }
+
+
+def write_config(path, settings):
+    path.write_text(json.dumps(settings), encoding="utf-8")
+    return path
+
+
+def cli(*arguments, check=True, prefix=(), **options):
+    done = subprocess.run([*prefix, *COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def cli_json(*arguments, **options):
+    return json.loads(cli(*arguments, "--json", **options).stdout)
+
+
+def json_lines(path):
+    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
+
+
+def weights(stage):
+    return load_file(Path(stage["dir"], "model", "model.safetensors"))
+
+
+def metrics(stage):
+    """The logged steps, without their timings."""
+    return [{**record, "seconds": None} for record in json_lines(Path(stage["dir"], "metrics.jsonl"))]
+
+
+def starts(stage):
+    return json.loads(Path(stage["dir"], "provenance.json").read_text(encoding="utf-8"))["starts"]
+
+
+def assert_same_weights(actual, expected, tolerance=0.0):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+
+
+def wait_for(condition, seconds=180, pause=0.02):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(pause)
+    return value

@@ -1,0 +1,20 @@
+"""Under torchrun: run every experiment of a JSON file in one world, which saves starting ranks for each."""
+
+import json
+import sys
+from pathlib import Path
+
+from metalearn.cluster.job import Job
+from metalearn.config.experiment import load_experiment
+from metalearn.engine.world import joined_world
+from metalearn.experiments.folders import StageFolder
+from metalearn.experiments.prepare import Preparer
+from metalearn.experiments.recipe import recipes
+
+if __name__ == "__main__":
+    StageFolder.tidy = lambda _: None  # leaves the checkpoints, for tests that resume them
+    with joined_world() as world:
+        for settings in json.loads(Path(sys.argv[1]).read_text()):
+            experiment = load_experiment(settings)
+            stages = [Preparer(experiment).stage(recipe) for recipe in recipes(experiment, "test")]
+            Job(runtime=experiment.runtime(), stages=stages).perform(world)

@@ -1,0 +1,116 @@
+"""Each method in plain transformers and torch: padded text, the whole vocabulary, fp32, one process.
+
+It shares nothing with the product but the list of which examples each step drew.
+"""
+
+import copy
+import csv
+
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from tests.tiny import SAMPLE
+
+LABELS = ["entailment", "neutral", "contradiction"]
+
+
+def sample_rows(task, split="train"):
+    with (SAMPLE / f"{task.removeprefix('nli-')}.{split}.tsv").open(encoding="utf-8") as file:
+        return list(csv.DictReader(file, delimiter="\t"))
+
+
+def encode(tokenizer, rows):
+    pairs = [row["premise"] for row in rows], [row["hypothesis"] for row in rows]
+    return tokenizer(*pairs, padding=True, truncation=True, return_tensors="pt")
+
+
+def stock_predictions(folder, rows):
+    model = AutoModelForSequenceClassification.from_pretrained(folder)
+    with torch.no_grad():
+        logits = model(**encode(AutoTokenizer.from_pretrained(folder), rows)).logits
+    return [model.config.id2label[label] for label in logits.argmax(-1).tolist()]
+
+
+class Reference:
+    def __init__(self, folder, settings):
+        self.model = AutoModelForSequenceClassification.from_pretrained(folder).eval()
+        self.tokenizer, self.settings = AutoTokenizer.from_pretrained(folder), settings
+        tasks = sorted({*settings["tasks"], *settings.get("query_tasks", [])})
+        self.rows = [row for task in tasks for row in sample_rows(task)]
+        self.losses, self.gradients = [], []
+
+    def optimizer(self):
+        named = dict(self.model.named_parameters())
+        exempt = {name for name in named if name.endswith("bias") or "norm" in name.lower()}
+        groups = [
+            {"params": [named[name] for name in named if name not in exempt]},
+            {"params": [named[name] for name in exempt], "weight_decay": 0.0},
+        ]
+        return torch.optim.AdamW(groups, eps=self.settings["adam_epsilon"], weight_decay=self.settings["weight_decay"])
+
+    def forward(self, examples):
+        rows = [self.rows[number] for number in examples]
+        inputs = encode(self.tokenizer, rows)
+        labels = torch.tensor([LABELS.index(row["label"]) for row in rows])
+        return inputs, self.model(**inputs).logits, labels
+
+    def embed(self, inputs):
+        output = self.model.base_model(**inputs)
+        if self.model.config.model_type == "bert":
+            return output.pooler_output
+        return self.model.classifier.dense(output.last_hidden_state[:, 0]).tanh()
+
+    def update(self, optimizer, loss, lr):
+        self.model.zero_grad()
+        loss.backward()
+        self.losses.append(loss.item())
+        self.gradients.append({name: p.grad.clone() for name, p in self.model.named_parameters()})
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.settings["clip"])
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        optimizer.step()
+
+    def fit(self, optimizer, examples, lr):
+        _, logits, labels = self.forward(examples)
+        self.update(optimizer, F.cross_entropy(logits, labels), lr)
+
+    def supervised(self, batches):
+        optimizer = self.optimizer()
+        for step, examples in enumerate(batches):
+            self.fit(optimizer, examples, self.settings["lr"] * (1 - step / len(batches)))
+
+    def protonet(self, batches):
+        settings, optimizer = self.settings, self.optimizer()
+        tasks = 1 if settings.get("episodes") == "single" else len(settings["tasks"])
+        n = tasks * settings.get("way", 3) * settings["shot"]
+        for examples in batches:
+            inputs, logits, labels = self.forward(examples)
+            embeddings, classes = self.embed(inputs), labels[:n].unique()
+            prototypes = torch.stack([embeddings[:n][labels[:n] == c].mean(0) for c in classes])
+            distances = (embeddings[n:, None] - prototypes).pow(2).sum(-1)
+            dce = F.cross_entropy(-distances, torch.searchsorted(classes, labels[n:]))
+            ce = F.cross_entropy(logits[n:], labels[n:])
+            loss = settings.get("dce_weight", 1) * dce + settings.get("ce_weight", 1) * ce
+            self.update(optimizer, loss, settings["lr"])
+
+    def reptile(self, batches):
+        settings, batches, parameters = self.settings, iter(batches), list(self.model.parameters())
+        serial, momentum = settings.get("update") == "serial", settings.get("outer_momentum", 0)
+        outer = torch.optim.SGD(parameters, momentum=momentum, nesterov=momentum > 0)
+        kept = [self.optimizer() for _ in range(settings["queue"])]
+        for step in range(settings["steps"]):
+            theta, endings = copy.deepcopy(self.model.state_dict()), []
+            for slot in range(settings["queue"]):
+                keep = settings.get("adam_state", "keep" if serial else "reset") == "keep"
+                optimizer = kept[0 if serial else slot] if keep else self.optimizer()
+                for _ in range(settings["inner_steps"]):
+                    self.fit(optimizer, next(batches), settings["lr"])
+                if not serial or slot == settings["queue"] - 1:
+                    endings.append(copy.deepcopy(self.model.state_dict()))
+                    self.model.load_state_dict(theta)
+            for name, parameter in self.model.named_parameters():
+                parameter.grad = torch.stack([theta[name] - ending[name] for ending in endings]).mean(0)
+            falling = 1 if settings.get("outer_schedule") == "constant" else 1 - step / settings["steps"]
+            outer.param_groups[0]["lr"] = settings.get("outer_lr", 1) * falling
+            outer.step()

@@ -1,0 +1,52 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from metalearn.cli import app
+from tests.helpers import COMMAND, cli, cli_json, write_config
+from tests.tiny import SAMPLE
+
+HEAVY = {"torch", "transformers", "deepspeed", "datasets", "submitit", "wandb"}
+
+
+def imported(*arguments):
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], *map(str, arguments)]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return {line.rpartition("|")[2].strip().partition(".")[0] for line in report.splitlines()} & HEAVY
+
+
+def test_heavy_libraries_load_only_where_they_are_used(base, tmp_path):
+    assert imported("--help") == imported("data", "check", SAMPLE / "fa.dev.tsv") == set()
+    config = write_config(tmp_path / "run.yaml", base | {"finetune": {"steps": 1}})
+    assert imported("run", config) == {"torch", "transformers"}
+
+
+def test_data_check(tmp_path):
+    (tmp_path / "a.csv").write_text("premise,hypothesis,label\na,b,0\na,b,2\na,b,\n")
+    refused = cli("data", "check", tmp_path / "a.csv", check=False)
+    assert (refused.returncode, refused.stdout) == (1, "")
+    assert refused.stderr.startswith(f"error: {tmp_path / 'a.csv'}, line 2: unknown label '0'")
+    report = cli_json("data", "check", tmp_path / "a.csv", "--labels=[neutral, entailment, contradiction]")
+    assert (report["rows"], report["skipped"]) == (2, 1)
+    assert report["labels"] == {"entailment": 0, "neutral": 1, "contradiction": 1}
+
+
+def test_data_fetch_lists_every_file():
+    files = cli_json("data", "fetch", "sources=demo")["files"]
+    assert len(files) == len(list(SAMPLE.glob("*.tsv")))
+
+
+@pytest.mark.parametrize(
+    ("workload", "pairs"), [("reptile", 48), ("protonet", 72), ("finetune", 32), ("evaluate", 150)]
+)
+def test_bench_does_the_stated_work(tiny, capsys, workload, pairs):
+    data = ["sources=demo", f"tasks.nli-en.train={SAMPLE / 'en.train.tsv'}"]
+    app(
+        ["bench", workload, "--shot", "2", "--steps", "1", "--model", str(tiny()), "--json", *data],
+        standalone_mode=False,
+    )
+    figures = json.loads(capsys.readouterr().out)
+    assert figures["pairs_per_step"] == pairs
+    assert figures["seconds_per_step"] > 0 and figures["peak_rss_gib"] > 0

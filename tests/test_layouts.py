@@ -1,0 +1,180 @@
+"""Real gloo ranks and real DeepSpeed against one process."""
+
+import functools
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import metalearn
+from tests.helpers import (
+    AUXILIARY,
+    OPTIMISER,
+    ROOT,
+    assert_same_weights,
+    base_settings,
+    json_lines,
+    metrics,
+    starts,
+    weights,
+    write_config,
+)
+
+pytestmark = pytest.mark.xdist_group("layouts")
+
+COMMON = OPTIMISER | {"tasks": AUXILIARY, "steps": 3, "weight_decay": 0.3, "clip": 2.0}
+REPTILE = COMMON | {"method": "reptile", "shot": 2, "inner_steps": 2}
+EXPERIMENTS = {
+    "supervised": {"train": COMMON | {"batch_size": 7, "eval_every": 1}},
+    "fewer examples than ranks": {"train": COMMON | {"batch_size": 1}},
+    "protonet": {"train": COMMON | {"method": "protonet", "shot": 1, "queries": 1, "predict": "prototypes"}},
+    "smallest episode": {
+        "train": COMMON | {"method": "protonet", "tasks": ["nli-en"], "shot": 1, "queries": 1, "way": 2}
+    },
+    "serial": {"train": REPTILE | {"update": "serial"}},
+    "reptile": {"train": REPTILE, "finetune": OPTIMISER | {"steps": 2, "batch_size": 6}},
+    "queue of 5": {"train": REPTILE | {"queue": 5, "adam_state": "keep", "outer_momentum": 0.5}},
+    "queue of 1": {"train": REPTILE | {"queue": 1}},
+    "bf16": {"precision": "bf16", "train": REPTILE | {"outer_schedule": "constant"}},
+    "bf16, tiny steps": {"precision": "bf16", "train": REPTILE | {"lr": 1e-6}},
+}
+FP32 = [name for name in EXPERIMENTS if not name.startswith("bf16")]
+BF16 = [name for name in EXPERIMENTS if name.startswith("bf16")]
+# name, ranks, shards, ZeRO stage
+FP32_CASES = [
+    *((name, ranks, 1, 2) for name in FP32 for ranks in (2, 3, 4)),
+    *((name, 4, 2, zero) for name in ("reptile", "queue of 5", "queue of 1") for zero in (1, 2, 3)),
+    *((name, 3, 3, zero) for name in ("supervised", "protonet", "serial", "reptile") for zero in (1, 3)),
+]
+BF16_LAYOUTS = [(2, 1, 2), (4, 2, 1), (4, 2, 2), (4, 2, 3)]
+BF16_CASES = [(name, *layout) for name in BF16 for layout in BF16_LAYOUTS]
+RESUMED = ("supervised", "protonet", "queue of 5")
+
+
+class Runs:
+    """Runs all the cases of a world size together, when the first of them is asked for."""
+
+    def __init__(self, model, folder):
+        self.model, self.folder = model, folder
+
+    def settings(self, name, out, shards=1, zero=2, **changes):
+        layout = {"parallel": {"shards": shards, "zero": zero}, "max_rows": {"dev": 20}}
+        return base_settings(self.model, self.folder / out) | EXPERIMENTS[name] | layout | changes
+
+    def alone(self, name, **changes):
+        return metalearn.run(self.settings(name, "alone", **changes))["stages"]
+
+    def on_ranks(self, name, ranks, shards, zero):
+        self.run_world(ranks)
+        return self.published(name, f"{ranks}-{shards}-{zero}")
+
+    def published(self, name, out):
+        folders = [self.folder / out / stage["name"] for stage in self.alone(name)]
+        return [json.loads((folder / "result.json").read_text()) | {"dir": folder} for folder in folders]
+
+    @functools.cache  # noqa: B019
+    def run_world(self, ranks):
+        cases = [case for case in FP32_CASES + BF16_CASES if case[1] == ranks]
+        todo = [self.settings(name, f"{ranks}-{shards}-{zero}", shards, zero) for name, _, shards, zero in cases]
+        if ranks == 2:
+            todo += [self.settings(name, "saved", checkpoint={"steps": 2}) for name in RESUMED]
+        if ranks == 4:
+            todo += [self.settings(name, self.copy_of_checkpoints("resumed on 4"), 2, 3) for name in RESUMED]
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        plan = write_config(self.folder / f"{ranks}.json", todo)
+        done = subprocess.run(
+            [*torchrun, f"--nproc-per-node={ranks}", "-m", "tests.many_runs", plan],
+            cwd=ROOT,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stderr[-6000:]
+
+    @functools.cache  # noqa: B019
+    def copy_of_checkpoints(self, out):
+        """Stage folders as two ranks left them after step 2."""
+        self.run_world(2)
+        for stage in (self.folder / "saved").glob("train-*"):
+            partial = shutil.copytree(stage, self.folder / out / f"{stage.name}.partial")
+            (partial / "result.json").unlink()
+        return out
+
+
+@pytest.fixture(scope="module")
+def runs(tiny, tmp_path_factory):
+    return Runs(tiny(), tmp_path_factory.mktemp("layouts"))
+
+
+def assert_same_stage(actual, expected):
+    assert_same_weights(weights(actual), weights(expected), 1e-5)
+    assert actual["scores"] == expected["scores"]
+    for ours, theirs in zip(metrics(actual), metrics(expected), strict=True):
+        assert ours == pytest.approx(theirs, abs=2e-5)
+    predictions = [json_lines(Path(stage["dir"], "predictions/nli-fa.test.jsonl")) for stage in (actual, expected)]
+    assert [record["row"] for record in predictions[0]] == list(range(1, 151))
+    assert [record["prediction"] for record in predictions[0]] == [record["prediction"] for record in predictions[1]]
+
+
+@pytest.mark.parametrize(("name", "ranks", "shards", "zero"), FP32_CASES)
+def test_layout_gives_what_one_process_gives(runs, name, ranks, shards, zero):
+    stages = runs.on_ranks(name, ranks, shards, zero)
+    for actual, expected in zip(stages, runs.alone(name), strict=True):
+        assert_same_stage(actual, expected)
+    (start,) = starts(stages[0])
+    dealt = stages[0]["method"] == "reptile" and name != "serial"
+    assert (start["groups"], start["shards"]) == ((ranks // shards, shards) if dealt else (1, ranks))
+    assert start["engine"] == ("PlainEngine" if start["shards"] == 1 else "ZeroEngine")
+
+
+def relative_error_of_update(runs, name, stage):
+    """How far the stage's change in weights is from fp32's, as a share of that change."""
+    start = weights(runs.alone(name, train=COMMON | {"steps": 0})[0])
+    exact, actual = weights(runs.alone(name, precision="fp32")[0]), weights(stage)
+    error, change = (torch.cat([(other[key] - exact[key]).flatten() for key in exact]) for other in (actual, start))
+    return float(error.norm() / change.norm())
+
+
+BF16_TOLERANCE = 0.2
+
+
+@pytest.mark.parametrize(("name", "ranks", "shards", "zero"), [*BF16_CASES, *((name, 1, 1, 2) for name in BF16)])
+def test_bf16_follows_fp32(runs, name, ranks, shards, zero):
+    """The tiny steps are far below bf16's resolution, so only exact fp32 master weights can take them."""
+    (stage,) = runs.alone(name) if ranks == 1 else runs.on_ranks(name, ranks, shards, zero)
+    assert starts(stage)[0]["precision"] == "bfloat16"
+    assert relative_error_of_update(runs, name, stage) < BF16_TOLERANCE
+
+
+@pytest.mark.parametrize("missed", ["master weights", "working weights"])
+def test_the_bf16_check_catches_a_reset_that_misses_one_copy(runs, monkeypatch, missed):
+    from metalearn.methods.reptile import Reptile
+
+    sound = Reptile._return_to_theta
+
+    def faulty(reptile, weight):
+        copies = reptile.engine.weights if missed == "master weights" else reptile.engine._working
+        before = [flat.clone() for flat in copies]
+        sound(reptile, weight)
+        torch._foreach_copy_(copies, before)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Reptile, "_return_to_theta", faulty)
+        (stage,) = metalearn.run(runs.settings("bf16", missed))["stages"]
+    assert relative_error_of_update(runs, "bf16", stage) > BF16_TOLERANCE
+
+
+@pytest.mark.parametrize("name", RESUMED)
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_a_checkpoint_from_two_ranks_resumes_on(runs, name, ranks):
+    out = runs.copy_of_checkpoints(f"resumed on {ranks}")
+    if ranks == 1:
+        metalearn.run(runs.settings(name, out))
+    else:
+        runs.run_world(4)
+    (stage,) = runs.published(name, out)
+    assert [(start["step"], start["groups"] * start["shards"]) for start in starts(stage)] == [(0, 2), (2, ranks)]
+    assert_same_stage(stage, runs.alone(name)[0])

@@ -1,0 +1,137 @@
+"""Loss, gradients and updated weights against the plain reference."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import metalearn
+from metalearn.engine.learner import Learner
+from metalearn.engine.plain import PlainEngine
+from tests.helpers import AUXILIARY, OPTIMISER, assert_same_weights, json_lines, metrics, weights
+from tests.reference import LABELS, Reference, encode, sample_rows, stock_predictions
+
+REPTILE = {"method": "reptile", "shot": 2, "queue": 3, "inner_steps": 2}
+PROTONET = {"method": "protonet", "shot": 2, "queries": 1}
+CASES = {
+    "supervised": {"method": "supervised", "batch_size": 7},
+    "reptile": REPTILE,
+    "reptile 2-way, Adam kept": REPTILE | {"way": 2, "adam_state": "keep"},
+    "reptile with momentum": REPTILE | {"outer_momentum": 0.7, "outer_lr": 0.6, "outer_schedule": "constant"},
+    "reptile serial": REPTILE | {"update": "serial"},
+    "reptile serial, Adam reset": REPTILE | {"update": "serial", "adam_state": "reset"},
+    "protonet": PROTONET,
+    "protonet, target in the queries": PROTONET | {"query_tasks": ["nli-fa"], "dce_weight": 0.5, "ce_weight": 2},
+    "protonet 2-way, one language": PROTONET | {"way": 2, "episodes": "single"},
+}
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """What the product drew, and each step's loss and unclipped gradients."""
+    seen = {"batches": [], "losses": [], "gradients": []}
+    forward, descend = Learner.forward, PlainEngine._descend
+
+    def recording_forward(learner, examples, *position):
+        seen["batches"].append(examples.tolist())
+        return forward(learner, examples, *position)
+
+    def recording_descend(engine, loss):
+        def record(*_):
+            seen["gradients"].append(engine.gather([flat.grad for flat in engine.weights]))
+
+        seen["losses"].append(loss.item())
+        seen["tokens"] = getattr(engine.forward.stock.get_input_embeddings(), "tokens", None)
+        with engine._optimizer.register_step_pre_hook(record):
+            descend(engine, loss)
+
+    monkeypatch.setattr(Learner, "forward", recording_forward)
+    monkeypatch.setattr(PlainEngine, "_descend", recording_descend)
+    return seen
+
+
+def train(base, **settings):
+    return metalearn.run(base | {"train": {"tasks": AUXILIARY, **settings}})["stages"][0]
+
+
+def check_against_reference(base, settings, seen):
+    start = train(base, steps=0)
+    trained = train(base, **settings)
+    reference = Reference(Path(start["dir"], "model"), {"tasks": AUXILIARY, **settings})
+    getattr(reference, settings["method"])(seen["batches"])
+
+    assert seen["losses"] == pytest.approx(reference.losses, abs=2e-5)
+    logged = [record["loss"] for record in metrics(trained)]
+    assert logged == pytest.approx(np.reshape(reference.losses, (settings["steps"], -1)).mean(1), abs=2e-5)
+    for actual, expected in zip(seen["gradients"], reference.gradients, strict=True):
+        (table,) = (name for name in actual if "word_embeddings" in name)
+        spread = torch.zeros_like(expected[table])
+        spread[seen["tokens"]] = actual[table][:-1]
+        torch.testing.assert_close(actual | {table: spread}, expected, atol=5e-5, rtol=1e-4)
+    assert_same_weights(weights(trained), reference.model.state_dict(), 1e-5)
+    unused_row_moved = not torch.equal(weights(trained)[table][-1], weights(start)[table][-1])
+    assert unused_row_moved == bool(settings["weight_decay"])
+
+
+@pytest.mark.parametrize("weight_decay", [0.0, 0.5])
+@pytest.mark.parametrize("model_type", ["xlm-roberta", "bert"])
+@pytest.mark.parametrize("case", CASES)
+def test_method_matches_plain_torch(base, tiny, seen, case, model_type, weight_decay):
+    settings = CASES[case] | OPTIMISER | {"steps": 3, "clip": 2.0, "weight_decay": weight_decay}
+    check_against_reference(base | {"model": str(tiny(model_type))}, settings, seen)
+
+
+@pytest.mark.parametrize("model_type", ["distilbert", "electra"])
+def test_encoders_that_are_not_packed_match_too(base, tiny, seen, model_type):
+    settings = CASES["reptile"] | OPTIMISER | {"steps": 2, "clip": 2.0, "weight_decay": 0.5}
+    check_against_reference(base | {"model": str(tiny(model_type))}, settings, seen)
+
+
+def test_an_epoch_holds_every_example_once_in_a_new_order(base, seen):
+    train(base, tasks=["nli-en", "nli-de"], epochs=2, batch_size=256)
+    assert [len(batch) for batch in seen["batches"]] == [256, 256, 88] * 2
+    first, second = np.concatenate(seen["batches"]).reshape(2, -1).tolist()
+    assert sorted(first) == sorted(second) == list(range(600))
+    assert first != second
+
+
+def test_a_reptile_task_keeps_its_language_and_classes_and_never_repeats_a_pair(base, seen):
+    train(base, method="reptile", shot=5, way=2, steps=6)
+    labels = np.array([row["label"] for task in AUXILIARY for row in sample_rows(task)])
+    tasks = np.reshape(seen["batches"], (6 * 4, 3, 10))
+    for task in tasks:
+        assert len(set(task.ravel())) == 30
+        assert len(set(task.ravel() // 300)) == 1
+        assert all(np.unique(labels[batch], return_counts=True)[1].tolist() == [5, 5] for batch in task)
+        assert len(set(labels[task.ravel()])) == 2
+    assert {task[0, 0] // 300 for task in tasks} == {0, 1, 2, 3}
+
+
+def test_the_second_scenario_puts_the_target_in_queries_only(base, seen):
+    stage = train(base, method="protonet", tasks=["nli-de", "nli-en"], query_tasks=["nli-fa"], shot=2, steps=3)
+    for episode in np.array(seen["batches"]):
+        assert len(set(episode)) == len(episode)
+        assert np.bincount(episode[:12] // 300).tolist() == [6, 6]
+        assert np.bincount(episode[12:] // 300).tolist() == [12, 12, 12]
+    assert not stage["zero_shot"]
+
+
+def test_prototype_predictions_are_the_nearest_class_mean_and_survive_export(base):
+    settings = PROTONET | OPTIMISER | {"tasks": ["nli-en"], "steps": 20, "weight_decay": 0}
+    stage = train(base, **settings, predict="prototypes", prototype_shot=1000, ce_weight=0)
+    reference, test_rows = Reference(Path(stage["dir"], "model"), settings), sample_rows("nli-fa", "test")
+    with torch.no_grad():
+        support = reference.embed(encode(reference.tokenizer, reference.rows))
+        queries = reference.embed(encode(reference.tokenizer, test_rows))
+    means = torch.stack([support[[row["label"] == label for row in reference.rows]].mean(0) for label in LABELS])
+    nearest = [LABELS[label] for label in torch.cdist(queries, means).argmin(-1)]
+    predicted = [record["prediction"] for record in json_lines(Path(stage["dir"], "predictions/nli-fa.test.jsonl"))]
+    assert len(set(nearest)) > 1
+    assert predicted == nearest == stock_predictions(Path(stage["dir"], "model"), test_rows)
+
+
+def test_the_rate_rises_then_falls(base):
+    stage = train(base, steps=10, warmup=0.3, lr=1.0e-3)
+    expected = [0.25, 0.5, 0.75, 1, 6 / 7, 5 / 7, 4 / 7, 3 / 7, 2 / 7, 1 / 7]
+    assert [1000 * record["lr"] for record in metrics(stage)] == pytest.approx(expected)
