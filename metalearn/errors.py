@@ -10,6 +10,14 @@ class UserError(Exception):
     """Something that the user can put right: a setting, a file, a model, a rate that diverged."""
 
 
+class NotOnDisk(UserError):
+    """A file, folder or model that is missing."""
+
+
+class NotPrepared(NotOnDisk):
+    """Data or a model that would first have to be downloaded or tokenised."""
+
+
 class Interrupted(Exception):
     """A signal stopped the work, after it was saved."""
 

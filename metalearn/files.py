@@ -7,9 +7,11 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from metalearn.errors import UserError
 
@@ -48,7 +50,7 @@ def publishing(path: Path) -> Iterator[Path]:
     Processes may race to publish one folder. The first wins, so they must all write the same content.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+    scratch = _scratch_name(path)
     try:
         yield scratch
         flush(scratch)
@@ -61,11 +63,26 @@ def publishing(path: Path) -> Iterator[Path]:
         remove(scratch)
 
 
+def _scratch_name(path: Path) -> Path:
+    return path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+
+
 def remove(path: Path) -> None:
+    """A folder loses its name first, so that no kill leaves half of it to be taken for the whole."""
     if path.is_dir():
-        shutil.rmtree(path)
+        with suppress(FileNotFoundError):  # another process was quicker
+            shutil.rmtree(path.rename(_scratch_name(path)))
     else:
         path.unlink(missing_ok=True)
+
+
+def is_held(lock: Path) -> bool:
+    """Whether a living process holds this FileLock."""
+    try:
+        with FileLock(lock, blocking=False):
+            return False
+    except Timeout:
+        return True
 
 
 def write_text(path: Path, text: str) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from metalearn.cluster.job import Job
 from metalearn.config.experiment import load_experiment
+from metalearn.engine.signals import StopRequest
 from metalearn.engine.world import joined_world
 from metalearn.experiments.folders import StageFolder
 from metalearn.experiments.prepare import Preparer
@@ -17,4 +18,4 @@ if __name__ == "__main__":
         for settings in json.loads(Path(sys.argv[1]).read_text()):
             experiment = load_experiment(settings)
             stages = [Preparer(experiment).stage(recipe) for recipe in recipes(experiment, "test")]
-            Job(runtime=experiment.runtime(), stages=stages).perform(world)
+            Job(runtime=experiment.runtime(), stages=stages).perform(world, StopRequest())

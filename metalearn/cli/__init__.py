@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from metalearn.cli import bench, data, run
+from metalearn.cli import bench, data, doctor, follow, grid, run, tracking
 from metalearn.cli.common import TAKES_SETTINGS
 from metalearn.errors import EXIT_INTERRUPTED, Interrupted, UserError
 from metalearn.messages import show_messages
@@ -17,9 +17,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command(context_settings=TAKES_SETTINGS)(run.run)
+for command in (
+    run.run,
+    grid.grid,
+    grid.debug,
+    follow.status,
+    follow.logs,
+    follow.cancel,
+    tracking.sweep,
+    tracking.sync,
+    bench.bench,
+    doctor.doctor,
+):
+    app.command(context_settings=TAKES_SETTINGS)(command)
 app.add_typer(data.app, name="data")
-app.command(context_settings=TAKES_SETTINGS)(bench.bench)
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time the code that `run` uses, on XNLI and FarsTail pairs."""
-    from metalearn.cluster.api import launch
+    from metalearn.cluster.api import perform
     from metalearn.config.experiment import load_experiment
     from metalearn.config.overrides import parse_overrides
 
@@ -36,6 +36,6 @@ def bench(
     }
     changes = parse_overrides(overrides or []) | ({"model": model} if model else {})
     experiment = load_experiment({"extends": "bench", **settings[workload]}, changes)
-    _, figures = launch(experiment, "bench", "time scoring" if workload is Workload.evaluate else "time steps")
+    _, figures = perform(experiment, "bench", "time scoring" if workload is Workload.evaluate else "time steps")
     text = "{seconds_per_step:.3f} s for a step of {pairs_per_step} pairs; peak memory {peak_rss_gib} GiB"
     emit({"workload": workload.value, "shot": shot, **figures}, text.format(**figures), as_json)

@@ -14,7 +14,22 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[NAME=VALUE]...", help="Settings to override, like train.shot=4."),
 ]
+GridName = Annotated[str, typer.Argument(metavar="GRID", help="A grid or experiment file, or a built-in name.")]
+Cluster = Annotated[str | None, typer.Option(metavar="PROFILE", help="A site profile, to go through SLURM.")]
+Only = Annotated[
+    list[str] | None,
+    typer.Option(metavar="AXIS=LABEL", help="Only the cells with this label, or with != those without it."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def name_and_settings(arguments: list[str] | None) -> tuple[str | None, dict[str, Any]]:
+    """Split `[NAME] [NAME=VALUE]...`."""
+    from metalearn.config.overrides import parse_overrides
+
+    arguments = arguments or []
+    named = bool(arguments) and "=" not in arguments[0]
+    return arguments[0] if named else None, parse_overrides(arguments[named:])
 
 
 def emit(result: dict[str, Any], text: str, as_json: bool) -> None:

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from metalearn.cli.common import TAKES_SETTINGS, Json, Overrides, emit, table
+from metalearn.cli.common import TAKES_SETTINGS, Json, Overrides, emit, name_and_settings, table
 
 app = typer.Typer(help="Download data, or see what a file holds.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -18,13 +18,11 @@ def fetch(
     With no CONFIG, download every task of the chosen `sources`.
     """
     from metalearn.config.experiment import known_tasks, load_experiment
-    from metalearn.config.overrides import parse_overrides
     from metalearn.config.settings import SPLITS
     from metalearn.data import sources
 
-    arguments = arguments or []
-    config = arguments.pop(0) if arguments and "=" not in arguments[0] else None
-    experiment = load_experiment(config or {}, parse_overrides(arguments))
+    config, overrides = name_and_settings(arguments)
+    experiment = load_experiment(config or {}, overrides)
     tasks = known_tasks(experiment)
     splits = [(name, split) for name in tasks for split in SPLITS]
     if config:

@@ -1,18 +1,28 @@
-from typing import Any
+from typing import Annotated, Any
 
-from metalearn.cli.common import Config, Json, Overrides, emit, table
+import typer
+
+from metalearn.cli.common import Cluster, Config, Json, Overrides, emit, table
 
 
-def run(config: Config, overrides: Overrides = None, as_json: Json = False) -> None:
+def run(
+    config: Config,
+    overrides: Overrides = None,
+    cluster: Cluster = None,
+    wait: Annotated[bool, typer.Option("--wait", help="With --cluster, return only when the jobs have ended.")] = False,
+    as_json: Json = False,
+) -> None:
     """Run one experiment. Finished stages are reused, and a stopped one carries on."""
     from metalearn.cluster import api
     from metalearn.config.overrides import parse_overrides
 
-    result = api.run(config, parse_overrides(overrides or []))
+    result = api.run(config, parse_overrides(overrides or []), cluster, wait)
     emit(result, describe_stages(result["stages"]), as_json)
 
 
 def describe_stages(stages: list[dict[str, Any]]) -> str:
+    if waiting := [f"{stage['name']}: {stage['state']}" for stage in stages if stage.get("state", "done") != "done"]:
+        return "\n".join([*waiting, "Follow it with `metalearn status`."])
     rows = [
         (stage["name"], task, split, scores["n"], _metrics(scores), _remark(stage, task))
         for stage in stages

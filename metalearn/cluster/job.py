@@ -1,24 +1,30 @@
 """What a set of ranks is asked to do."""
 
+from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
 from metalearn.config.settings import Runtime, Settings
+from metalearn.engine.signals import StopRequest
 from metalearn.experiments.folders import to_run
 from metalearn.experiments.stage import Stage
 from metalearn.methods import METHODS
+from metalearn.report.tracking import tracked_stage
 
 if TYPE_CHECKING:
     from metalearn.engine.world import World
 
-Action = Literal["run", "time steps", "time scoring"]
+Action = Literal["run", "time steps", "time scoring", "check"]
 
 
 class Job(Settings):
     runtime: Runtime
-    stages: list[Stage]
+    stages: list[Stage] = []
     action: Action = "run"
+    group: str | None = None
+    """The grid or experiment that the stages are filed under in W&B."""
     methods: dict[str, str] = Field(default_factory=METHODS.copy)
     """The registered methods, which a new process would not know."""
 
@@ -28,16 +34,18 @@ class Job(Settings):
         stages = [stage for stage in self.stages if stage.name in left or self.action != "run"]
         return self.model_copy(update={"stages": stages})
 
-    def perform(self, world: "World") -> dict[str, Any]:
-        """Called on every rank. Returns the measurements, if any were asked for."""
-        from metalearn.engine.signals import stop_requests
+    def perform(self, world: "World", stop: StopRequest) -> dict[str, Any]:
+        """Called on every rank. Returns the findings, if any were asked for."""
+        from metalearn.engine.selftest import check_collectives
         from metalearn.experiments.bench import measure
         from metalearn.experiments.execute import execute
 
         METHODS.update(self.methods)
+        if self.action == "check":
+            return check_collectives(world)
         if self.action != "run":
-            return measure(self.stages[0], self.runtime, world, scoring=self.action == "time scoring")
-        with stop_requests() as stop:
-            for stage in self.stages:
-                execute(stage, self.runtime, world, stop)
+            return measure(self.stages[0], self.runtime, world, stop, scoring=self.action == "time scoring")
+        for stage in self.stages:
+            tracked = partial(tracked_stage, stage, self.runtime, self.group)
+            execute(stage, self.runtime, world, stop, tracked if world.leads else nullcontext)
         return {}

@@ -1,75 +1,108 @@
-"""Starting a job's ranks on this machine, and ending them all when one fails."""
+"""Running a grid's stages on this machine, a bounded number at a time."""
 
-import json
-import os
-import signal
-import subprocess
-import sys
-import tempfile
+import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
-from metalearn.cluster.job import Job
-from metalearn.config.documents import PACKAGE
-from metalearn.engine.signals import StopRequest, stop_requests
-from metalearn.engine.world import RENDEZVOUS
-from metalearn.errors import EXIT_INTERRUPTED, Interrupted, UserError
+from metalearn.cluster.attempts import Attempt
+from metalearn.cluster.crew import POLL_SECONDS, Crew
+from metalearn.cluster.machine import share_of_machine
+from metalearn.cluster.status import survey
+from metalearn.engine.signals import stop_requests
+from metalearn.errors import Interrupted, UserError
+from metalearn.experiments.folders import StageFolder
+from metalearn.experiments.plan import Planned
 
+log = logging.getLogger(__name__)
 
-def run_on_local_ranks(job: Job) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory(prefix="metalearn-") as scratch, stop_requests() as stop:
-        folder = Path(scratch)
-        (folder / "job.json").write_text(job.model_dump_json(), encoding="utf-8")
-        with _started(folder, job.runtime.parallel.ranks) as ranks:
-            _supervise(ranks, folder, stop)
-        return json.loads((folder / "outcome.json").read_bytes())
+_SECONDS_BETWEEN_REPORTS = 30
 
 
-@contextmanager
-def _started(folder: Path, count: int) -> Iterator[list[subprocess.Popen[bytes]]]:
-    # Ranks meet through a file and talk over loopback, so nothing listens on the network.
-    defaults = {
-        "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // count)),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-    }
-    shared = {
-        "WORLD_SIZE": str(count),
-        RENDEZVOUS: f"file://{folder / 'rendezvous'}",
-        "PYTHONPATH": os.pathsep.join([*filter(None, sys.path), str(PACKAGE.parent), str(Path.cwd())]),
-    }
-    ranks: list[subprocess.Popen[bytes]] = []
-    try:
-        for rank in map(str, range(count)):
-            command = [sys.executable, "-P", "-m", "metalearn.cluster.rank", str(folder)]
-            environment = defaults | os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank}
-            # In a group of their own, ranks get Ctrl-C once, from us. Their stdout must stay off ours.
-            ranks.append(subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=2, process_group=0))
-        yield ranks
-    finally:
-        for process in ranks:
-            process.kill()
-            process.communicate()
+@dataclass
+class _Slot:
+    index: int
+    crew: Crew | None = None
+    stage: str | None = None
+
+    def dismiss(self) -> None:
+        if self.crew:
+            self.crew.close()
+        self.crew = self.stage = None
 
 
-def _supervise(ranks: list[subprocess.Popen[bytes]], folder: Path, stop: StopRequest) -> None:
-    passed_on = False
-    while True:
-        codes = [process.poll() for process in ranks]
-        # A killed rank comes first: the others only fail because it went.
-        for code, rank in sorted((code, rank) for rank, code in enumerate(codes) if code):
-            cause = folder / f"rank-{rank}.cause"
-            if code == EXIT_INTERRUPTED or passed_on:
-                raise Interrupted(cause.read_text(encoding="utf-8") if cause.exists() else "stopped while starting")
-            ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-            raise UserError(cause.read_text(encoding="utf-8") if cause.exists() else f"rank {rank} {ending}")
-        if None not in codes:
-            return
-        if stop and not passed_on:
-            for process in ranks:
-                process.terminate()
-            passed_on = True
-        time.sleep(0.05)
+class LocalRunner:
+    def __init__(self, stages: Mapping[str, Planned], attempts: Mapping[str, Attempt], jobs: int) -> None:
+        self._stages, self._waiting, self._total = stages, dict(attempts), len(attempts)
+        self._out = next(iter(stages.values())).runtime.out
+        self._slots = [_Slot(index) for index in range(jobs)]
+
+    def run(self, after_each: Callable[[], None]) -> None:
+        """Returns when every stage has ended, well or not. A failure stops only the stages that start from it."""
+        reported = time.monotonic()
+        with stop_requests() as stop:
+            try:
+                while (self._waiting and not stop) or self._busy():
+                    for slot in self._slots:
+                        if slot.stage and self._ended(slot, bool(stop)):
+                            after_each()
+                        if not slot.stage and not stop and (name := self._next_ready()):
+                            self._start(slot, name)
+                    if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+                        reported = time.monotonic()
+                        for name in self._busy():
+                            log.info("%s: %s", name, StageFolder(self._out, name).progress() or "starting")
+                    time.sleep(POLL_SECONDS if self._busy() or not self._waiting else 2)
+            finally:
+                for slot in self._slots:
+                    slot.dismiss()
+        if stop:
+            raise Interrupted("The grid was stopped, and its running stages were saved")
+
+    def _busy(self) -> list[str]:
+        return [slot.stage for slot in self._slots if slot.stage]
+
+    def _next_ready(self) -> str | None:
+        for name, attempt in list(self._waiting.items()):
+            parent = self._stages[name].parent
+            if parent in self._waiting or parent in self._busy():
+                continue
+            if attempt.cancelled.exists():
+                del self._waiting[name]
+            elif parent is None or StageFolder(self._out, parent).model.exists():
+                return name
+            elif not self._busy() and not self._is_coming(parent):
+                log.info("%s: not started, because %s did not finish", name, parent)
+                del self._waiting[name]
+        return None
+
+    def _is_coming(self, parent: str) -> bool:
+        """Whether another launcher is making this stage's model, or just has."""
+        return survey(self._out, {parent: None})[parent].live or StageFolder(self._out, parent).model.exists()
+
+    def _start(self, slot: _Slot, name: str) -> None:
+        ranks, attempt = self._stages[name].runtime.parallel.ranks, self._waiting.pop(name)
+        if not slot.crew or slot.crew.size != ranks or slot.crew.stopping:
+            slot.dismiss()
+            slot.crew = Crew(ranks, share_of_machine(slot.index, len(self._slots), ranks))
+        attempt.log().touch()
+        slot.crew.begin(attempt, to_log=True)
+        slot.stage = name
+        log.info("%s: started (%d of %d)", name, self._total - len(self._waiting), self._total)
+
+    def _ended(self, slot: _Slot, stop: bool) -> bool:
+        assert slot.crew
+        attempt = slot.crew.attempt
+        if stop or attempt.cancelled.exists():
+            slot.crew.stop()
+        try:
+            if not slot.crew.finished():
+                return False
+            slot.stage = None
+        except Interrupted:
+            attempt.cancelled.touch()
+            slot.dismiss()
+        except UserError as error:
+            log.error("%s: failed: %s", slot.stage, error)
+            slot.dismiss()
+        return True

@@ -1,43 +1,71 @@
-"""One rank of a job that a launcher left in a folder: `python -m metalearn.cluster.rank FOLDER`."""
+"""One rank's life. As `python -m metalearn.cluster.rank`, it works on each attempt that stdin names."""
 
+import json
 import os
+import queue
 import sys
 import threading
 import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
-from metalearn.cluster.job import Job
-from metalearn.engine.world import joined_world
+from metalearn.cluster.attempts import Attempt
+from metalearn.engine.signals import StopRequest, stop_requests
 from metalearn.errors import EXIT_INTERRUPTED, Interrupted, UserError, describe
-from metalearn.files import write_json, write_text
+from metalearn.files import write_json
 from metalearn.messages import show_messages
 
 
-def work(folder: Path) -> int:
-    """Returns the exit code, having left in `folder` either the outcome or this rank's cause of failure."""
-    rank = int(os.environ.get("RANK", 0))
+def work(attempts: Iterable[Attempt], stop: StopRequest) -> None:
+    """Perform the attempts' jobs in one world. A failure leaves its cause in the attempt's folder."""
+    rank, world = int(os.environ.get("RANK", 0)), None
     show_messages(quiet=rank > 0)
-    try:
-        job = Job.model_validate_json((folder / "job.json").read_bytes())
-        with joined_world() as world:
-            outcome = job.perform(world)
-        if world.leads:
-            write_json(folder / "outcome.json", outcome)
-        return 0
-    except (Exception, KeyboardInterrupt) as error:
-        if not isinstance(error, UserError | Interrupted | OSError | KeyboardInterrupt):
-            traceback.print_exc()
-        write_text(folder / f"rank-{rank}.cause", describe(error))
-        return EXIT_INTERRUPTED if isinstance(error, Interrupted | KeyboardInterrupt) else 1
+    with ExitStack() as stack:
+        for attempt in attempts:
+            try:
+                # Imported only now that signals are caught and failures recorded: it takes seconds.
+                from metalearn.cluster.job import Job
+                from metalearn.engine.world import joined_world
+
+                world = world or stack.enter_context(joined_world())
+                findings = Job.model_validate_json(attempt.job.read_bytes()).perform(world, stop)
+            except Exception as error:
+                if not isinstance(error, UserError | Interrupted | OSError):
+                    traceback.print_exc()
+                if not isinstance(error, Interrupted):
+                    attempt.fail(rank, describe(error))
+                raise
+            if world.leads:
+                write_json(attempt.outcome, findings)
 
 
-def _die_with_launcher() -> None:
-    os.read(sys.stdin.fileno(), 1)  # the launcher holds this pipe open and never writes
-    os._exit(1)
+def _attempts_from_launcher() -> Iterator[Attempt]:
+    orders: queue.Queue[bytes] = queue.Queue()
+
+    def listen() -> None:
+        for line in sys.stdin.buffer:
+            orders.put(line)
+        os._exit(1)  # the launcher is gone
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        order = json.loads(orders.get())
+        attempt = Attempt(Path(order["folder"]))
+        if order["to_log"]:
+            with attempt.log(int(os.environ["RANK"])).open("ab") as log:
+                os.dup2(log.fileno(), 1)
+                os.dup2(log.fileno(), 2)
+        yield attempt
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_die_with_launcher, daemon=True).start()
-    code = work(Path(sys.argv[1]))
-    sys.stdout.flush()
-    os._exit(code)  # after a failure, tearing down the process groups can hang
+    with stop_requests() as request:
+        try:
+            work(_attempts_from_launcher(), request)
+        except Interrupted as interruption:
+            if os.environ["RANK"] == "0":
+                print(interruption, file=sys.stderr, flush=True)
+            os._exit(EXIT_INTERRUPTED)
+        finally:
+            os._exit(1)  # after a failure, tearing down the process groups can hang

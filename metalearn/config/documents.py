@@ -19,17 +19,18 @@ PACKAGE = Path(__file__).resolve().parent.parent
 BUILT_IN_ROOT = PACKAGE if (PACKAGE / "configs").is_dir() else PACKAGE.parent
 EXPERIMENTS = BUILT_IN_ROOT / "configs" / "experiments"
 SOURCES = BUILT_IN_ROOT / "configs" / "sources"
+GRIDS = BUILT_IN_ROOT / "configs" / "grids"
+SWEEPS = BUILT_IN_ROOT / "configs" / "sweeps"
+PROFILES = BUILT_IN_ROOT / "slurm"
 
 
-def locate(name: str | Path, built_ins: Path, beside: Path = Path()) -> Path:
+def locate(name: str | Path, *built_ins: Path, beside: Path = Path()) -> Path:
     """The file that `name` stands for: a path from `beside`, or else a built-in one."""
-    for path in (beside / Path(name).expanduser(), built_ins / f"{name}.yaml"):
+    for path in (beside / Path(name).expanduser(), *(folder / f"{name}.yaml" for folder in built_ins)):
         if path.is_file():
             return path.absolute()
-    known = [path.stem for path in built_ins.glob("*.yaml")]
-    raise UserError(
-        f"'{name}' is neither a file nor one of the built-in {built_ins.name}; {suggestion(str(name), known)}"
-    )
+    known = {path.stem for folder in built_ins for path in folder.glob("*.yaml")}
+    raise UserError(f"'{name}' is neither a file nor a built-in name; {suggestion(str(name), known)}")
 
 
 def parse_yaml(text: str | bytes, origin: str) -> Any:

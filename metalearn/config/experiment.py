@@ -11,16 +11,21 @@ from metalearn.config.settings import SPLITS, Experiment, Task
 from metalearn.errors import UserError
 
 
-def load_experiment(config: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Experiment:
+def load_experiment(
+    config: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None, site: Document | None = None
+) -> Experiment:
+    """A `site`'s settings lie over the file's, and under the `overrides`."""
     if isinstance(config, Mapping):
         document, origin = resolve(config, Path.cwd()), "settings"
     else:
         document, origin = read_experiment(config), str(config)
-    return validate(Experiment, merge(document, resolve(overrides or {}, Path.cwd())), origin)
+    if document.keys() & {"axes", "rows"}:
+        raise UserError(f"{origin} is a grid. Run it with `metalearn grid`")
+    return validate(Experiment, merge(merge(document, site or {}), resolve(overrides or {}, Path.cwd())), origin)
 
 
 def read_experiment(name: str | Path, beside: Path = Path(), seen: tuple[Path, ...] = ()) -> Document:
-    path = locate(name, EXPERIMENTS, beside).resolve()
+    path = locate(name, EXPERIMENTS, beside=beside).resolve()
     if path in seen:
         raise UserError(f"{path} extends itself")
     return resolve(read_document(path), path.parent, (*seen, path))
@@ -57,7 +62,7 @@ def _sources_document(path: Path) -> Document:
     document = {name: _anchor_task(task, path.parent) for name, task in read_document(path).items()}
     if "extends" not in document:
         return document
-    parent = locate(str(document.pop("extends")), SOURCES, path.parent)
+    parent = locate(str(document.pop("extends")), SOURCES, beside=path.parent)
     if parent.resolve() == path.resolve():
         raise UserError(f"{path} extends itself")
     return merge(_sources_document(parent), document)

@@ -141,6 +141,8 @@ class StageSettings(Settings):
     """supervised, reptile, protonet, or one that you registered."""
     tasks: TaskNames = []
     """The tasks to train on. `finetune` defaults to the target."""
+    add_target: bool = False
+    """Add the target to `tasks`."""
     steps: NonNegativeInt | None = None
     """The stage's length. 0 only scores the model."""
     epochs: PositiveFloat | None = None
@@ -200,6 +202,23 @@ class MaxRows(Settings):
     """Test rows."""
 
 
+class Wandb(Settings):
+    mode: Literal["auto", "offline", "disabled"] = "auto"
+    """auto follows $WANDB_MODE, and otherwise is online if you are logged in and the server answers, else offline."""
+    project: str = Field(default_factory=lambda: os.environ.get("WANDB_PROJECT") or "metalearn")
+    """The default is $WANDB_PROJECT, or else metalearn."""
+    entity: str | None = None
+    """The team. The default is that of your login."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_environment(cls, given: Any) -> Any:
+        asked = os.environ.get("WANDB_MODE")
+        if isinstance(given, dict) and given.get("mode", "auto") == "auto" and asked in ("offline", "disabled"):
+            return given | {"mode": asked}
+        return given
+
+
 class Runtime(Settings):
     """Where and how stages run. None of it is part of a stage's identity."""
 
@@ -211,6 +230,7 @@ class Runtime(Settings):
     """A folder whose files stand in for downloads. The default is $METALEARN_DATA."""
     parallel: Parallel = Parallel()
     checkpoint: Checkpointing = Checkpointing()
+    wandb: Wandb = Field(default_factory=Wandb)
 
     def with_ranks(self, ranks: int) -> Self:
         """These settings for the ranks that there really are, which a scheduler or torchrun may decide."""

@@ -82,7 +82,7 @@ def _is_quoted(lines: list[str], delimiter: str, width: int) -> bool:
 
 
 def _rows(path: Path, lines: list[str], start: int, delimiter: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True)
     line = start + 1
     try:

@@ -4,27 +4,29 @@ import logging
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from metalearn.config.settings import Runtime, Source
-from metalearn.errors import UserError, describe
+from metalearn.config.settings import SPLITS, Runtime, Source, Task
+from metalearn.errors import NotOnDisk, NotPrepared, UserError, describe
 from metalearn.files import digest, file_digest, publishing
 
 log = logging.getLogger(__name__)
 
 
-def fetch(source: Source, runtime: Runtime) -> Path:
+def fetch(source: Source, runtime: Runtime, download: bool = True) -> Path:
     if source.path is not None:
         if not source.path.is_file():
-            raise UserError(f"{source.path}: no such file")
+            raise NotOnDisk(f"{source.path}: no such file")
         return source.path
     if runtime.data_dir is not None:
         if not runtime.data_dir.is_dir():
-            raise UserError(f"data_dir {runtime.data_dir}: no such folder")
+            raise NotOnDisk(f"data_dir {runtime.data_dir}: no such folder")
         if source.stand_in and (runtime.data_dir / source.stand_in).is_file():
             return runtime.data_dir / source.stand_in
     origin = source.model_dump(include={"url", "sha256", "hub", "revision", "config", "split"})
     name = Path(urlsplit(source.url).path).name if source.url else f"{source.split}.parquet"
     path = runtime.cache / "downloads" / digest(origin)[:16] / name
     if not path.exists():
+        if not download:
+            raise NotPrepared(f"{address(source)} is not downloaded")
         log.info("Downloading %s", address(source))
         with publishing(path) as scratch:
             _download(source, scratch)
@@ -39,6 +41,13 @@ def address(source: Source) -> str:
     if source.hub:
         return " ".join(filter(None, [source.hub, source.config, source.split]))
     return str(source.path)
+
+
+def without_credentials(task: Task) -> Task:
+    def clean(source: Source) -> Source:
+        return source.model_copy(update={"url": address(source)}) if source.url else source
+
+    return task.model_copy(update={split: list(map(clean, getattr(task, split))) for split in SPLITS})
 
 
 def _download(source: Source, path: Path) -> None:

@@ -26,7 +26,7 @@ def write_store(folder: Path, examples: Examples, tokenize: Tokenize) -> None:
         if "token_type_ids" in encoded:
             types.append(np.fromiter(itertools.chain.from_iterable(encoded["token_type_ids"]), np.uint8))
     tokens = np.concatenate(ids)
-    arrays = {
+    arrays: dict[str, np.ndarray] = {
         "ids": tokens,
         "types": np.concatenate(types) if types else np.zeros(len(tokens), np.uint8),
         "offsets": np.cumsum(lengths),

@@ -16,11 +16,8 @@ class Mesh:
     def __init__(self, world: World, shards: int) -> None:
         self.world, self.shards, self.groups = world, shards, world.size // shards
         self.group, self.shard = divmod(world.rank, shards)
-        self.within_group = self.across_groups = None
-        if world.size > 1:
-            ranks = torch.arange(world.size).view(self.groups, shards)
-            self.within_group, _ = dist.new_subgroups_by_enumeration(ranks.tolist())
-            self.across_groups, _ = dist.new_subgroups_by_enumeration(ranks.T.tolist())
+        ranks = torch.arange(world.size).view(self.groups, shards)
+        self.within_group, self.across_groups = world.subgroup(ranks.tolist()), world.subgroup(ranks.T.tolist())
 
     def sum_over_shards(self, tensor: Tensor) -> Tensor:
         """The sum over this group's ranks. Gradients flow back through it to every one of them."""

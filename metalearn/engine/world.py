@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from metalearn.engine.rendezvous import RENDEZVOUS
 from metalearn.errors import UserError
 
 T = TypeVar("T")
-RENDEZVOUS = "METALEARN_RENDEZVOUS"
 _TIMEOUT = timedelta(minutes=30)
 
 
@@ -26,7 +26,18 @@ class World:
         self.device = device
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.leads = self.rank == 0
+        self._groups: dict[str, Any] = {}
         self._control = dist.new_group(backend="gloo", timeout=_TIMEOUT) if self.size > 1 else None
+
+    @property
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else f"cpu ({platform.machine()})"
+
+    def subgroup(self, partition: list[list[int]]) -> Any:
+        """This rank's process group in a partition of all ranks. It is made once, however many stages run."""
+        if self.size > 1 and str(partition) not in self._groups:
+            self._groups[str(partition)], _ = dist.new_subgroups_by_enumeration(partition, timeout=_TIMEOUT)
+        return self._groups.get(str(partition))
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
@@ -70,15 +81,6 @@ def joined_world() -> Iterator[World]:
     yield World(device)
     if size > 1:  # not after an error: leaving the group can wait on ranks that are gone
         dist.destroy_process_group()
-
-
-def check_gpus(ranks_here: int) -> None:
-    gpus = torch.cuda.device_count()
-    if 0 < gpus < ranks_here:
-        raise UserError(
-            f"{ranks_here} ranks need a GPU each, and this machine shows {gpus}. "
-            "Lower parallel.ranks, or set CUDA_VISIBLE_DEVICES= to use the CPU"
-        )
 
 
 def resolve_precision(precision: str, world: World) -> torch.dtype:

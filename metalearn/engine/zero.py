@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from metalearn.config.settings import StageSettings
@@ -28,7 +27,7 @@ class ZeroEngine(Engine):
         names = {parameter: name for name, parameter in network.stock.named_parameters()}
         original = {name: parameter.detach().clone() for parameter, name in names.items()}
         self._optimizer = adamw(parameter_groups(network, settings), settings)
-        self._deepspeed, self._zero, _, _ = _import_deepspeed(mesh.world.device).initialize(
+        self._deepspeed, self._zero, _, _ = import_deepspeed(mesh.world.device).initialize(
             model=network,
             optimizer=self._optimizer,
             mpu=_GroupAsWorld(mesh),
@@ -90,7 +89,7 @@ class _GroupAsWorld:
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
-        self._alone, _ = dist.new_subgroups_by_enumeration([[rank] for rank in range(mesh.world.size)])
+        self._alone = mesh.world.subgroup([[rank] for rank in range(mesh.world.size)])
 
     def get_data_parallel_group(self) -> Any:
         return self._mesh.within_group
@@ -111,7 +110,7 @@ class _GroupAsWorld:
         return 0
 
 
-def _import_deepspeed(device: torch.device) -> Any:
+def import_deepspeed(device: torch.device) -> Any:
     os.environ["DS_ACCELERATOR"] = device.type
     os.environ["LOCAL_RANK"] = str(device.index if device.type == "cuda" else os.environ.get("LOCAL_RANK", 0))
     import deepspeed

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 
 from metalearn.config.settings import Runtime
+from metalearn.engine.signals import StopRequest
 from metalearn.engine.world import World
+from metalearn.errors import Interrupted
 from metalearn.experiments.stage import Stage
 from metalearn.experiments.training import assemble
 
 
-def measure(stage: Stage, runtime: Runtime, world: World, scoring: bool) -> dict[str, Any]:
+def measure(stage: Stage, runtime: Runtime, world: World, stop: StopRequest, scoring: bool) -> dict[str, Any]:
     """The median time of the stage's steps after the first. With `scoring`, a step scores the target's test rows."""
     seconds, pairs = [], []
     with assemble(stage, runtime, world) as training:
@@ -21,6 +23,8 @@ def measure(stage: Stage, runtime: Runtime, world: World, scoring: bool) -> dict
         if scoring:
             weights, corpus = method.model(scorer), stage.corpus([str(stage.recipe.target)], "test")
         for step in range(method.steps):
+            if world.any(bool(stop)):
+                raise Interrupted("the benchmark was stopped")
             began = time.perf_counter()
             if scoring:
                 pairs.append(len(scorer.logits(weights, corpus)))

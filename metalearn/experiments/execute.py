@@ -3,8 +3,8 @@
 import json
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from metalearn.engine.world import World
 from metalearn.errors import Interrupted
 from metalearn.experiments.folders import FORMAT, StageFolder
 from metalearn.experiments.provenance import record_start
+from metalearn.experiments.recipe import Recipe
 from metalearn.experiments.stage import Stage
 from metalearn.experiments.training import assemble, starting_model
 from metalearn.files import remove, write_json, write_text
@@ -29,31 +30,39 @@ from metalearn.tasks import task_kind
 
 log = logging.getLogger(__name__)
 
+Watched = Callable[[], AbstractContextManager[Any]]
 
-def execute(stage: Stage, runtime: Runtime, world: World, stop: StopRequest) -> None:
+
+def execute(stage: Stage, runtime: Runtime, world: World, stop: StopRequest, watched: Watched = nullcontext) -> None:
+    """`watched` is entered for as long as this job works on the stage."""
     folder = StageFolder(runtime.out, stage.name)
     with _sole_runner(folder, world, stop):
         if world.on_leader(lambda: folder.done and folder.model.exists()):
             return
-        folder.partial.mkdir(exist_ok=True)
-        with assemble(stage, runtime, world) as training:
-            scorer = training.scorer
-            loop = Loop(training.method, scorer, folder.partial, stage.name)
-            if world.leads:
-                record_start(stage, training, loop.progress.step, folder.partial)
-            dev_scores = partial(_dev_scores, stage, scorer) if stage.recipe.chosen_on else None
-            weights = loop.run(dev_scores, runtime.checkpoint, stop)
-        progress = loop.progress
-        del loop, training  # scoring and export reuse the optimiser's memory
-        scores = _final_scores(stage, scorer, weights, folder.partial if world.leads else None)
-        if world.leads:
-            model = folder.partial / "model"
-            remove(model)
-            export_weights(starting_model(stage, runtime), scorer.skeleton, weights, model)
-            export_tokenizer(stage.pretrained, stage.recipe.max_length, model)
-            write_json(folder.partial / "result.json", _result(stage, progress, scores))
-            folder.publish()
+        with watched():
+            _build(stage, runtime, world, stop, folder)
         world.barrier()
+
+
+def _build(stage: Stage, runtime: Runtime, world: World, stop: StopRequest, folder: StageFolder) -> None:
+    world.on_leader(lambda: folder.partial.mkdir(exist_ok=True))
+    with assemble(stage, runtime, world) as training:
+        scorer = training.scorer
+        loop = Loop(training.method, scorer, folder.partial, stage.name)
+        if world.leads:
+            record_start(stage, training, loop.progress.step, folder.partial)
+        dev_scores = partial(_dev_scores, stage, scorer) if stage.recipe.chosen_on else None
+        weights = loop.run(dev_scores, runtime.checkpoint, stop)
+    progress = loop.progress
+    del loop, training  # scoring and export reuse the optimiser's memory
+    scores = _final_scores(stage, scorer, weights, folder.partial if world.leads else None)
+    if world.leads:
+        model = folder.partial / "model"
+        remove(model)
+        export_weights(starting_model(stage, runtime), scorer.skeleton, weights, model)
+        export_tokenizer(stage.pretrained, stage.recipe.max_length, model)
+        write_json(folder.partial / "result.json", _result(stage, progress, scores))
+        folder.publish()
 
 
 @contextmanager
@@ -112,10 +121,18 @@ def _result(stage: Stage, progress: Progress, scores: dict[str, Any]) -> dict[st
         "parent": stage.parent,
         "target": recipe.target,
         "zero_shot": recipe.zero_shot,
+        "metric": task_kind(recipe.kind).metric,
         "chosen_on": recipe.chosen_on,
         "steps": progress.step,
         "best_step": progress.best_step or progress.step,
         "training_seconds": round(progress.seconds, 1),
+        "dev_score": _dev_score(recipe, scores),
         "scores": scores,
         "skipped": {split: reasons for split, reasons in skipped.items() if reasons},
     }
+
+
+def _dev_score(recipe: Recipe, scores: dict[str, Any]) -> float | None:
+    """The one figure to compare models by: the mean over the dev sets that this one was chosen on."""
+    figures = [scores[task]["dev"][task_kind(recipe.kind).metric] for task in recipe.chosen_on]
+    return sum(figures) / len(figures) if figures else None

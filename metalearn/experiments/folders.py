@@ -1,5 +1,7 @@
 """Where a stage is kept. It is built in NAME.partial, and renamed to NAME when it is whole."""
 
+import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,6 +38,16 @@ class StageFolder:
 
     def result(self) -> dict[str, Any]:
         return read_versioned(self.path / "result.json", FORMAT) | {"dir": str(self.path)}
+
+    def progress(self) -> str:
+        """How far an unfinished stage has come, as far as its files show."""
+        try:
+            steps = json.loads((self.partial / "provenance.json").read_bytes())["steps"]
+            with (self.partial / "metrics.jsonl").open("rb") as file:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - 2**14))
+                return f"step {json.loads(file.readlines()[-1])['step']}/{steps}"
+        except (OSError, ValueError, IndexError):
+            return ""
 
     def publish(self) -> None:
         flush(self.partial)

@@ -6,7 +6,7 @@ from metalearn.config.settings import Layout, Runtime, Task
 from metalearn.data import store
 from metalearn.data.examples import Examples
 from metalearn.data.sources import address, fetch
-from metalearn.errors import UserError, describe
+from metalearn.errors import NotPrepared, UserError, describe
 from metalearn.experiments.recipe import Recipe
 from metalearn.experiments.stage import Split, Stage
 from metalearn.files import digest, file_digest
@@ -20,8 +20,9 @@ log = logging.getLogger(__name__)
 class Preparer:
     """Looks at each model and each split once, however many recipes share it."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, runtime: Runtime, look_only: bool = False) -> None:
+        """With `look_only`, what would be downloaded or tokenised raises NotPrepared instead."""
+        self._runtime, self._look_only = runtime, look_only
         self._models: dict[str, Pretrained] = {}
         self._splits: dict[str, Split] = {}
 
@@ -35,7 +36,13 @@ class Preparer:
                 self._splits[key] = self._split(name, task, split, model, recipe.max_length)
             data.setdefault(name, {})[split] = self._splits[key]
         parent = self.stage(recipe.parent).name if recipe.parent else None
-        stage = Stage(recipe=recipe, parent=parent, pretrained=model.folder, pretrained_digest=model.digest, data=data)
+        stage = Stage(
+            recipe=recipe.without_credentials(),
+            parent=parent,
+            pretrained=model.folder,
+            pretrained_digest=model.digest,
+            data=data,
+        )
         kind = task_kind(recipe.kind)
         sizes = {name: kind.class_sizes(stage.store(name, "train").labels) for name in recipe.trained_on}
         method_class(recipe.method).check(recipe.method_settings(), sizes)
@@ -43,7 +50,7 @@ class Preparer:
 
     def _model(self, recipe: Recipe) -> Pretrained:
         if recipe.model not in self._models:
-            self._models[recipe.model] = find_model(recipe.model, self._runtime.cache)
+            self._models[recipe.model] = find_model(recipe.model, self._runtime.cache, download=not self._look_only)
         model = self._models[recipe.model]
         if model.max_length and 0 < model.max_length < recipe.max_length:
             raise UserError(f"max_length is {recipe.max_length}, but {recipe.model} takes {model.max_length} tokens")
@@ -51,12 +58,14 @@ class Preparer:
 
     def _split(self, name: str, task: Task, split: str, model: Pretrained, max_length: int) -> Split:
         kind, sources, cache = task_kind(task.kind), task.sources(split), self._runtime.cache
-        paths = [fetch(source, self._runtime) for source in sources]
+        paths = [fetch(source, self._runtime, download=not self._look_only) for source in sources]
         contents = [file_digest(path, cache) for path in paths]
         layouts = [source.model_dump(mode="json", include=set(Layout.model_fields)) for source in sources]
         reading = [task.kind, kind.version, task.language, contents, layouts]
         folder = cache / "tokens" / digest([store.FORMAT, reading, model.tokenizer_digest, max_length])[:24]
         if not folder.exists():
+            if self._look_only:
+                raise NotPrepared(f"{name} {split} is not tokenised")
             examples = Examples()
             for source, path in zip(sources, paths, strict=True):
                 kind.read(path, source, task.language, examples)

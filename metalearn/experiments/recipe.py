@@ -1,12 +1,13 @@
 """An experiment's stages as its settings alone define them, before any data or model is touched."""
 
-import functools
 import logging
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from metalearn.config.documents import validate
 from metalearn.config.experiment import known_tasks
 from metalearn.config.settings import Experiment, MaxRows, Settings, StageSettings, Task
+from metalearn.data.sources import without_credentials
 from metalearn.errors import UserError, suggestion
 from metalearn.files import digest
 from metalearn.methods import METHODS, method_class
@@ -61,6 +62,28 @@ class Recipe(Settings):
     def zero_shot(self) -> bool:
         """Whether the model has seen nothing of the target's kind in the target's language."""
         return self.target is not None and not self._has_seen(self.tasks[self.target])
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """The few things that tell a grid's cells apart. `languages` are those of the first stage, if it trains."""
+        first = self.parent or self
+        trains = first.role == "train"
+        languages = {first.tasks[name].language or name for name in first.trained_on} if trains else set()
+        return {
+            "model": self.model,
+            "method": first.method if trains else "none",
+            "shot": first.settings.get("shot", self.settings.get("shot")),
+            "languages": "+".join(sorted(languages)) or "none",
+            "finetune": self.method if self.role == "finetune" else "none",
+            "seed": self.seed,
+            "target": self.target,
+            "zero_shot": self.zero_shot,
+        }
+
+    def without_credentials(self) -> "Recipe":
+        """For storing: once the data is on disk, no password or token in a URL is needed."""
+        tasks = {name: without_credentials(task) for name, task in self.tasks.items()}
+        return self.model_copy(update={"tasks": tasks, "parent": self.parent and self.parent.without_credentials()})
 
     def method_settings(self) -> StageSettings:
         return method_class(self.method).Settings.model_validate(self.settings)
@@ -125,16 +148,27 @@ def _stage_settings(experiment: Experiment, role: Role, origin: str) -> StageSet
         raise UserError(f"{origin}: the {role} stage has nothing to train on. Set {needed}")
     if given.get("steps") is None and given.get("epochs") is None:
         given["epochs"] = _DEFAULT_EPOCHS[role]
-    method = str(given["method"])
-    own = method_class(method).Settings
-    # Grids and sweeps cross methods with settings that only some of the methods have.
-    for key in sorted(given.keys() - own.model_fields.keys(), key=str):
-        if any(key in method_class(other).Settings.model_fields for other in METHODS):
-            _say_ignored(role, key, method)
-            del given[key]
-    return validate(own, given, origin, under=role)
+    for key in _of_other_methods(given):
+        del given[key]
+    settings = validate(method_class(str(given["method"])).Settings, given, origin, under=role)
+    if not settings.add_target:
+        return settings
+    if not experiment.target:
+        raise UserError(f"{origin}: {role}.add_target needs a target")
+    return settings.model_copy(update={"tasks": sorted({*settings.tasks, experiment.target}), "add_target": False})
 
 
-@functools.cache
-def _say_ignored(role: str, key: str, method: str) -> None:
-    log.warning("%s.%s has no effect where the method is %s", role, key, method)
+def _of_other_methods(given: dict[str, Any]) -> set[str]:
+    """Grids and sweeps cross methods with settings that only some of the methods have."""
+    own = method_class(str(given.get("method", "supervised"))).Settings.model_fields
+    return given.keys() & {key for name in METHODS for key in method_class(name).Settings.model_fields} - own.keys()
+
+
+def warn_of_idle_settings(experiments: Sequence[Experiment]) -> None:
+    """Name each setting that is given to a stage and that none of the experiments' methods has."""
+    for role in _DEFAULT_EPOCHS:
+        stages = [stage for experiment in experiments if (stage := getattr(experiment, role)) is not None]
+        idle = [_of_other_methods(stage) for stage in stages]
+        used = {key for stage, ignored in zip(stages, idle, strict=True) for key in stage.keys() - ignored}
+        for key in sorted(set().union(*idle) - used):
+            log.warning("%s.%s has no effect: it belongs to another method", role, key)

@@ -3,11 +3,12 @@
 import functools
 import json
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from metalearn.errors import UserError, describe
+from metalearn.errors import NotOnDisk, NotPrepared, UserError, describe
 from metalearn.files import digest, file_digest
 
 log = logging.getLogger(__name__)
@@ -31,8 +32,8 @@ class Pretrained:
         return positions and positions - 2 * (self.config["model_type"] in ROBERTA_FAMILY)
 
 
-def find_model(name: str, cache: Path) -> Pretrained:
-    folder = Path(name) if Path(name).is_dir() else _from_hub(name)
+def find_model(name: str, cache: Path, download: bool = True) -> Pretrained:
+    folder = Path(name) if Path(name).is_dir() else _from_hub(name, download)
     if not (folder / "config.json").is_file():
         raise UserError(f"model {name}: {folder} has no config.json")
     if not _files(folder, _WEIGHTS):
@@ -61,6 +62,10 @@ def load_tokenizer(folder: Path, _digest: str) -> Any:
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
+def weight_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in _files(folder, _WEIGHTS))
+
+
 def tokenizer_files(folder: Path) -> list[Path]:
     return _files(folder, _TOKENIZER)
 
@@ -69,28 +74,28 @@ def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern)})
 
 
-def _from_hub(name: str) -> Path:
+def _from_hub(name: str, download: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     if name.startswith((".", "/", "~")):
-        raise UserError(f"model {name}: no such folder")
+        raise NotOnDisk(f"model {name}: no such folder")
     repository, _, revision = name.partition("@")
-    download = functools.partial(
+    snapshot = functools.partial(
         snapshot_download,
         repository,
         revision=revision or None,
         allow_patterns=["config.json", *_WEIGHTS, *_TOKENIZER],
         ignore_patterns=["*/*"],
     )
+    # A copy on disk comes first: compute nodes are often offline, and a model must not change under its user.
+    with suppress(FileNotFoundError, ValueError):
+        folder = Path(snapshot(local_files_only=True))
+        if all(_files(folder, patterns) for patterns in (("config.json",), _WEIGHTS, _TOKENIZER)):
+            return folder
+    if not download:
+        raise NotPrepared(f"model {name} is not downloaded")
+    log.info("Downloading %s", name)
     try:
-        # A copy on disk comes first: compute nodes are often offline, and a run must not change under its user.
-        try:
-            folder = Path(download(local_files_only=True))
-            if all(_files(folder, patterns) for patterns in (("config.json",), _WEIGHTS, _TOKENIZER)):
-                return folder
-        except FileNotFoundError:
-            pass
-        log.info("Downloading %s", name)
-        return Path(download())
+        return Path(snapshot())
     except Exception as error:  # the hub client raises many unrelated types
         raise UserError(f"model {name} is no folder, and cannot be downloaded ({describe(error)})") from None

@@ -1,0 +1,8 @@
+# A few minutes on two CPU cores: a small encoder, two ranks, and the bundled synthetic sample.
+extends: demo
+
+axes:
+  method:
+    reptile: {train.method: reptile}
+    protonet: {train: {method: protonet, queries: 1, steps: 12, lr: 1e-4}}
+  finetune: [none, supervised]

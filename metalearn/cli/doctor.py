@@ -1,0 +1,28 @@
+from typing import Annotated
+
+import typer
+
+from metalearn.cli.common import Cluster, Json, emit, name_and_settings
+
+
+def doctor(
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[CONFIG] [NAME=VALUE]...")] = None,
+    cluster: Cluster = None,
+    wait: Annotated[float, typer.Option(help="Seconds to wait for the test job on the cluster.")] = 600,
+    as_json: Json = False,
+) -> None:
+    """Check the install, folders, data and devices. With --cluster, also submit a short test job."""
+    from metalearn.cluster.doctor import examine
+    from metalearn.config.experiment import load_experiment
+    from metalearn.config.profile import load_profile
+
+    config, overrides = name_and_settings(arguments)
+    profile = load_profile(cluster) if cluster else None
+    experiment = load_experiment(config or "reptile", overrides, profile.settings if profile else None)
+    findings = []
+    for finding in examine(experiment, profile, wait):
+        typer.echo(f"{'ok' if finding.ok else 'FAILED':6} {finding.check}: {finding.detail}", err=as_json)
+        findings.append(finding)
+    ok = all(finding.ok for finding in findings)
+    emit({"ok": ok, "checks": list(map(vars, findings))}, "All is well." if ok else "Some checks failed.", as_json)
+    raise typer.Exit(0 if ok else 1)

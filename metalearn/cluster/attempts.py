@@ -1,0 +1,92 @@
+"""Each try at a stage has a folder, out/jobs/STAGE/N, through which launcher, ranks and `status` talk."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from metalearn.files import read_versioned, write_json, write_text
+
+FORMAT = 1
+_SRUN_REPORT = re.compile(r"srun: error: (\S+): tasks? (\d+)\S*: (.*)")
+_SLURM_VERDICT = re.compile(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+ (?:DUE TO (.*?) )?\*\*\*")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    folder: Path
+
+    @classmethod
+    def latest(cls, out: Path, stage: str) -> Self | None:
+        numbers = [int(path.name) for path in (out / "jobs" / stage).glob("[0-9]*")]
+        return cls(out / "jobs" / stage / str(max(numbers))) if numbers else None
+
+    @classmethod
+    def new(cls, out: Path, stage: str) -> Self:
+        latest = cls.latest(out, stage)
+        attempt = cls(out / "jobs" / stage / str(int(latest.folder.name) + 1 if latest else 1))
+        attempt.folder.mkdir(parents=True)
+        return attempt
+
+    @property
+    def job(self) -> Path:
+        return self.folder / "job.json"
+
+    @property
+    def outcome(self) -> Path:
+        """What rank 0 writes when the job has succeeded."""
+        return self.folder / "outcome.json"
+
+    @property
+    def cancelled(self) -> Path:
+        return self.folder / "cancelled"
+
+    def cause_file(self, rank: int) -> Path:
+        return self.folder / f"rank-{rank}.cause"
+
+    def submit(self, **submission: Any) -> None:
+        """Record who runs it: a `slurm_id` with its `logs` folder, or a local `launcher`."""
+        write_json(self.folder / "submission.json", {"format": FORMAT, **submission})
+
+    def submission(self) -> dict[str, Any]:
+        path = self.folder / "submission.json"
+        return read_versioned(path, FORMAT) if path.exists() else {}
+
+    def log(self, rank: int = 0) -> Path:
+        submission = self.submission()
+        if "slurm_id" in submission:
+            return Path(submission["logs"], f"{submission['slurm_id']}_{rank}_log.out")
+        return self.folder / f"rank-{rank}.log"
+
+    def fail(self, rank: int, cause: str) -> None:
+        write_text(self.cause_file(rank), cause)
+
+    def findings(self) -> dict[str, Any]:
+        return json.loads(self.outcome.read_bytes())
+
+    def cause(self) -> str | None:
+        """Why it ended with no result, in a line. None if someone cancelled it through SLURM."""
+        log = self.log_tail()
+        told = {int(path.stem[5:]): path for path in self.folder.glob("rank-*.cause")}
+        # The rank that srun saw end first is the culprit: the others only fail because it went.
+        if first := _SRUN_REPORT.search(log):
+            node, rank, ending = first.groups()
+            if int(rank) in told:
+                return told[int(rank)].read_text(encoding="utf-8")
+        if told and not first:
+            return min(told.values(), key=lambda path: path.stat().st_mtime_ns).read_text(encoding="utf-8")
+        if verdict := _SLURM_VERDICT.search(log):
+            return verdict[1] and f"ended by SLURM: {verdict[1].lower()}"
+        if first:
+            return f"rank {rank} on {node}: {ending}"
+        return log.strip().rpartition("\n")[2] or "it ended with no message"
+
+    def log_tail(self) -> str:
+        """The end of rank 0's log, since the job last started."""
+        try:
+            with self.log().open("rb") as file:
+                file.seek(max(0, self.log().stat().st_size - 2**16))
+                return file.read().decode(errors="replace").rpartition("Starting with JobEnvironment")[2]
+        except FileNotFoundError:
+            return ""

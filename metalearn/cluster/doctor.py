@@ -1,0 +1,124 @@
+"""Checks of the install, the folders, the data, the devices and the cluster."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from metalearn.cluster import scheduler
+from metalearn.cluster.attempts import Attempt
+from metalearn.cluster.job import Job
+from metalearn.cluster.status import cancel, survey
+from metalearn.config.profile import Profile
+from metalearn.config.settings import Experiment
+from metalearn.errors import NotPrepared, UserError, describe
+from metalearn.experiments.prepare import Preparer
+from metalearn.experiments.recipe import recipes
+from metalearn.experiments.software import versions
+
+_RANKS = "{ranks} rank(s) on {device} agree on an all-reduce, and will train in {precision}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    ok: bool
+    detail: str
+
+
+def examine(experiment: Experiment, profile: Profile | None, wait_seconds: float) -> Iterator[Finding]:
+    checks: dict[str, Callable[[], str]] = {
+        "install": _install,
+        "out": lambda: _folder(experiment.out),
+        "cache": lambda: _folder(experiment.cache),
+        "data": lambda: _data(experiment),
+        "wandb": lambda: _wandb(experiment),
+    }
+    if profile:
+        checks["slurm"] = lambda: _scheduler(experiment, profile)
+        checks["collectives"] = lambda: _ranks_in_a_job(experiment, profile, wait_seconds)
+    else:
+        checks["collectives"] = lambda: _ranks_here(experiment)
+    for name, check in checks.items():
+        try:
+            yield Finding(name, True, check())
+        except Exception as error:  # whatever is broken, the other checks still run
+            yield Finding(name, False, describe(error))
+
+
+def _install() -> str:
+    found = versions()
+    del found["metalearn"]  # a checkout need not be installed
+    if missing := [name for name, version in found.items() if version is None]:
+        raise UserError(f"not installed: {', '.join(missing)}")
+    return ", ".join(f"{name} {version}" for name, version in found.items())
+
+
+def _folder(folder: Path) -> str:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder):
+        return f"{folder} is writable, with {shutil.disk_usage(folder).free / 1e9:.0f} GB free"
+
+
+def _data(experiment: Experiment) -> str:
+    try:
+        for recipe in recipes(experiment, "doctor"):
+            Preparer(experiment, look_only=True).stage(recipe)
+    except NotPrepared as absence:
+        return f"{absence}; a launch or `metalearn data fetch` will see to that"
+    return f"the data and {experiment.model} are ready to use offline"
+
+
+def _wandb(experiment: Experiment) -> str:
+    from metalearn.report.upload import logged_in
+
+    if experiment.wandb.mode != "auto":
+        return experiment.wandb.mode
+    return (
+        "logged in" if logged_in() else "not logged in, so runs are logged offline; `metalearn sync` sends them later"
+    )
+
+
+def _ranks_here(experiment: Experiment) -> str:
+    import torch
+
+    from metalearn.cluster.crew import run_on_local_ranks
+
+    runtime = experiment.runtime().with_ranks(torch.cuda.device_count() or max(2, experiment.parallel.ranks))
+    return _RANKS.format(**run_on_local_ranks(Job(runtime=runtime, action="check")))
+
+
+def _scheduler(experiment: Experiment, profile: Profile) -> str:
+    from metalearn.cluster.slurm import Slurm
+
+    slurm = Slurm(profile, experiment.out, "doctor")
+    scheduler.command("sbatch", "--test-only", input=slurm.script(slurm.parameters(experiment.parallel.ranks)))
+    release = scheduler.command("sbatch", "--version").strip()
+    return f"{release} accepts the profile; arrays hold up to {scheduler.array_limit()} jobs"
+
+
+def _ranks_in_a_job(experiment: Experiment, profile: Profile, wait_seconds: float) -> str:
+    from metalearn.cluster.in_job import StageTask
+    from metalearn.cluster.slurm import Slurm
+
+    out = experiment.out
+    slurm = Slurm(profile.model_copy(update={"time": min(profile.time, 10)}), out, "doctor")
+    attempt = Attempt.new(out, "doctor")
+    attempt.job.write_text(Job(runtime=experiment.runtime(), action="check").model_dump_json(), encoding="utf-8")
+    (job,) = slurm.submit(slurm.parameters(experiment.parallel.ranks), [StageTask(str(attempt.folder), 0)])
+    attempt.submit(slurm_id=job, logs=str(slurm.logs))
+    deadline = time.monotonic() + wait_seconds
+    try:
+        while (status := survey(out, {"doctor": None})["doctor"]).live and not attempt.outcome.exists():
+            if time.monotonic() > deadline:
+                raise UserError(f"test job {job} is still {status.state} ({status.detail}). Try a longer --wait")
+            time.sleep(3)
+    finally:
+        cancel(survey(out, {"doctor": None}))
+    if not attempt.outcome.exists():
+        raise UserError(
+            f"test job {job} {status.state}: {status.detail or 'it left no log; is `out` on a shared disk?'}"
+        )
+    return _RANKS.format(**attempt.findings())

@@ -1,0 +1,29 @@
+"""A copy of the code for queued jobs, which would otherwise load whatever the checkout holds when they start."""
+
+import shutil
+from pathlib import Path
+
+from metalearn.config.documents import BUILT_IN_ROOT, PACKAGE
+from metalearn.experiments.software import COMMIT_FILE, commit
+from metalearn.files import digest, file_digest, publishing
+
+
+def _files() -> dict[Path, Path]:
+    """Source files and built-in settings, by their place in a snapshot. Nothing else that lies about is copied."""
+    code = {path.relative_to(PACKAGE): path for path in PACKAGE.rglob("*.py")}
+    built_in = [path for pattern in ("*.yaml", "*.tsv") for path in (BUILT_IN_ROOT / "configs").rglob(pattern)]
+    return code | {path.relative_to(BUILT_IN_ROOT): path for path in built_in}
+
+
+def snapshot_path(out: Path) -> Path:
+    contents = {str(place): file_digest(path) for place, path in _files().items()}
+    return out / "code" / digest([contents, commit()])[:12]
+
+
+def take_snapshot(folder: Path) -> None:
+    if not folder.exists():
+        with publishing(folder) as scratch:
+            for place, path in _files().items():
+                (scratch / PACKAGE.name / place).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, scratch / PACKAGE.name / place)
+            (scratch / PACKAGE.name / COMMIT_FILE).write_text(commit() or "")

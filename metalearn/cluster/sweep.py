@@ -1,0 +1,100 @@
+"""Creating a W&B sweep. A trial is a plain `metalearn run`, which knows from the agent's variables that it is one."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from metalearn.config.documents import EXPERIMENTS, SWEEPS, Document, locate, read_document
+from metalearn.config.experiment import load_experiment, resolve
+from metalearn.config.overrides import merge, parse_overrides
+from metalearn.config.profile import Profile
+from metalearn.errors import UserError, describe
+from metalearn.experiments.prepare import Preparer
+from metalearn.experiments.recipe import recipes
+
+METRIC = {"name": "dev_score", "goal": "maximize"}
+
+
+class Sweep:
+    """A sweep file, checked and ready to send. Its trials name absolute paths, so agents may start anywhere."""
+
+    def __init__(self, name: str, overrides: Sequence[str], profile: Profile | None, trial_options: Sequence[str]):
+        path = locate(name, SWEEPS)
+        self.name, self.document = path.stem, read_document(path)
+        match self.document.get("command"):
+            case ["metalearn", "run", config, *own, "${args}"]:
+                self._config = locate(config, EXPERIMENTS, beside=path.parent)
+            case _:
+                raise UserError(f"{path}: `command` must be [metalearn, run, CONFIG, any NAME=VALUE, '${{args}}']")
+        if self.document.setdefault("metric", METRIC) != METRIC:
+            raise UserError(f"{path}: the metric must be {METRIC}, because trials report dev scores alone")
+        if not isinstance(self.document.get("parameters"), dict):
+            raise UserError(f"{path}: `parameters` is missing")
+        self._fixed = merge(resolve(parse_overrides(map(str, own)), path.parent), profile.settings if profile else {})
+        self._fixed = merge(self._fixed, resolve(parse_overrides(overrides), Path.cwd()))
+        self.experiment = load_experiment(self._config, self._fixed)
+        places = self.experiment.model_dump(mode="json", include={"out", "cache", "data_dir"})
+        settings = [f"{key}={json.dumps(value)}" for key, value in (self._fixed | places).items()]
+        self.document["command"] = [
+            sys.executable,
+            "-m",
+            "metalearn",
+            "run",
+            str(self._config),
+            *settings,
+            *trial_options,
+            "${args}",
+        ]
+
+    def prepare(self) -> int:
+        """Check each parameter's values in turn, and fetch and tokenise for them. Returns the most ranks of a trial."""
+        values = dict(_values(self.document["parameters"]))
+        first = {name: options[0] for name, options in values.items()}
+        trials = [first, *(first | {name: value} for name, options in values.items() for value in options[1:])]
+        experiments = [load_experiment(self._config, trial, self._fixed) for trial in trials]
+        preparer = Preparer(self.experiment)
+        for chain in [recipes(experiment, self.name) for experiment in experiments]:
+            if not chain[-1].chosen_on:
+                raise UserError(f"{self.name}: its last stage has no dev set, so trials would have nothing to report")
+            preparer.stage(chain[-1])
+        return max(experiment.parallel.ranks for experiment in experiments)
+
+    def create(self) -> str:
+        """Returns what `wandb agent` takes."""
+        import wandb
+
+        from metalearn.report.upload import logged_in
+
+        settings = self.experiment.wandb
+        if settings.mode != "auto" or not logged_in():
+            raise UserError(
+                "a sweep is run by the W&B server. Run `wandb login`, and leave wandb.mode and WANDB_MODE unset"
+            )
+        try:
+            with redirect_stdout(sys.stderr):
+                sweep_id = wandb.sweep(self.document, entity=settings.entity, project=settings.project)
+        except wandb.Error as error:
+            raise UserError(f"W&B did not create the sweep ({describe(error)})") from None
+        return f"{settings.entity or os.environ['WANDB_ENTITY']}/{settings.project}/{sweep_id}"
+
+
+def _values(parameters: Document, prefix: str = "") -> Iterator[tuple[str, list[Any]]]:
+    """Each parameter's listed values, or the two ends of its range."""
+    for name, space in parameters.items():
+        match space:
+            case {"parameters": dict(nested)}:
+                yield from _values(nested, f"{prefix}{name}.")
+            case {"values": [*values]} if values:
+                yield prefix + name, values
+            case {"value": value}:
+                yield prefix + name, [value]
+            case {"min": low, "max": high} if not space.get("distribution", "").endswith("log_uniform"):
+                yield prefix + name, [low, high]
+            case dict():
+                continue  # no bounds to check, or bounds that are exponents
+            case _:
+                raise UserError(f"sweep parameter {prefix}{name} needs `values`, `value`, or `min` and `max`")

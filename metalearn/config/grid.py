@@ -1,0 +1,167 @@
+"""A grid file: an experiment file with `axes` to cross and extra `rows`."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from metalearn.config.documents import EXPERIMENTS, GRIDS, Document, locate, read_document, validate
+from metalearn.config.experiment import resolve
+from metalearn.config.overrides import merge
+from metalearn.config.profile import Profile
+from metalearn.config.settings import Experiment, Runtime, Settings
+from metalearn.errors import UserError, suggestion
+
+MAX_EXPERIMENTS = 20_000
+KeepModels = Literal["all", "final", "best", "none"]
+Axes = dict[str, list[Any] | dict[str | int, dict[str, Any] | None]]
+_STAGES = ("train", "finetune")
+_UNEXPERIMENTAL = {*Runtime.model_fields, "axes", "keep_models", "seed"}
+
+
+class Row(Settings):
+    name: str
+    """The row's label."""
+    settings: dict[str, Any] = {}
+    """Laid over the grid's own settings."""
+    axes: Axes = {}
+    """The row's own axes. Of the grid's, it takes only `seed`."""
+    published: dict[str, list[float]] = {}
+    """Published figures, in the order of the row's cells, under the place where they stand."""
+    skip: str | None = None
+    """Why the row is listed and not run."""
+
+
+class GridSettings(Settings):
+    axes: Axes = {}
+    """Each axis is a setting with a list of values, or any name with a map from labels to settings."""
+    rows: list[Row] = []
+    """Further cells."""
+    keep_models: KeepModels = "all"
+    """all; final, those that no stage starts from; best, the one best on the target's dev set; or none."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One figure of a table: an experiment for each seed."""
+
+    labels: dict[str, str]
+    experiments: list[Experiment]
+    published: float | None = None
+    citation: str | None = None
+    skip: str | None = None
+
+    @property
+    def name(self) -> str:
+        return cell_name(self.labels)
+
+
+def cell_name(labels: Mapping[str, str]) -> str:
+    return " ".join(label if axis == "row" else f"{axis}={label}" for axis, label in labels.items())
+
+
+class Grid:
+    def __init__(self, name: str, document: Document, folder: Path, overrides: Document, profile: Profile | None):
+        self.name, self._folder = name, folder
+        own, last = _take_grid_settings(document), resolve(overrides, Path.cwd())
+        self.overridden = sorted(key for key in overrides if key.split(".")[0] not in _UNEXPERIMENTAL)
+        own = merge(own, _take_grid_settings(last))
+        self.settings = validate(GridSettings, own, name)
+        self._base, self._last = resolve(document, folder), merge(profile.settings if profile else {}, last)
+        self.runtime = validate(Experiment, merge(self._base, self._last), name).runtime()
+
+    def cells(self) -> list[Cell]:
+        axes = dict(self.settings.axes)
+        seeds: list[Document] = [{"seed": seed} for seed in axes.pop("seed", [])]
+        rows = [(row, {"row": row.name}) for row in self.settings.rows]
+        if axes or not rows:
+            rows.insert(0, (Row(name=self.name, axes=axes), {} if axes else {"row": self.name}))
+        count = max(1, len(seeds)) * sum(math.prod(map(len, row.axes.values())) for row, _ in rows)
+        if count > MAX_EXPERIMENTS:
+            raise UserError(f"{self.name} has {count:,} experiments, and the limit is {MAX_EXPERIMENTS:,}")
+        return [cell for row, labels in rows for cell in self._cells_of(row, labels, seeds or [{}])]
+
+    def _cells_of(self, row: Row, row_label: dict[str, str], seeds: list[Document]) -> Iterator[Cell]:
+        axes = dict(row.axes)
+        seeds = [{"seed": seed} for seed in axes.pop("seed", [])] or seeds
+        combinations = list(itertools.product(*(self._choices(axis, values) for axis, values in axes.items())))
+        figures = [(figure, place) for place, listed in row.published.items() for figure in listed]
+        if figures and len(figures) != len(combinations):
+            raise UserError(f"{self.name}: row {row.name} has {len(combinations)} cells and {len(figures)} figures")
+        for index, chosen in enumerate(combinations):
+            figure, place = figures[index] if figures else (None, None)
+            labels = row_label | {axis: label for axis, (label, _) in zip(axes, chosen, strict=True)}
+            layers = [resolve(row.settings, self._folder), *(settings for _, settings in chosen)]
+            documents = [self._combine([*layers, seed]) for seed in seeds]
+            if len(combinations) == 1 or any(documents[0][stage] is not None for stage in _STAGES):
+                origin = f"{self.name}, cell {cell_name(labels)}"
+                experiments = [] if row.skip else [validate(Experiment, document, origin) for document in documents]
+                yield Cell(labels, experiments, figure, place, row.skip)
+
+    def _choices(self, axis: str, values: list[Any] | dict[Any, Any]) -> list[tuple[str, Document]]:
+        if not values:
+            raise UserError(f"{self.name}: axis {axis} has no values")
+        if isinstance(values, dict):
+            return [(str(label), resolve(settings or {}, self._folder)) for label, settings in values.items()]
+        return [(_label(value), resolve(self._setting(axis, value), self._folder)) for value in values]
+
+    def _setting(self, axis: str, value: Any) -> Document:
+        """The settings that a value stands for. Four axes have short names."""
+        if axis == "languages":
+            names, own = value if isinstance(value, list) else str(value).split(","), self._base.get("tasks", {})
+            return {"train.tasks": [name if name in own or "-" in str(name) else f"nli-{name}" for name in names]}
+        if axis in ("method", "finetune"):
+            stage = "train" if axis == "method" else "finetune"
+            return {stage: None if value in (None, "none") else value if isinstance(value, dict) else {"method": value}}
+        if axis == "shot":
+            return {f"{stage}.shot": value for stage in _STAGES}
+        return {axis: value}
+
+    def _combine(self, layers: list[Document]) -> Document:
+        """A stage that a cell removes stays removed, and an axis or override that only tunes one adds none."""
+        document = functools.reduce(merge, [*layers, self._last], self._base)
+        row, *choices = layers
+        for stage in _STAGES:
+            removed = any(layer.get(stage, {}) is None for layer in (*layers, self._last))
+            asked_for = any(layer.get(stage) is not None for layer in (self._base, row)) or any(
+                isinstance(layer.get(stage), dict) and layer[stage].keys() & {"method", "tasks"} for layer in choices
+            )
+            if removed or not asked_for:
+                document[stage] = None
+        return document
+
+
+def load_grid(name: str | Path, overrides: Document | None = None, profile: Profile | None = None) -> Grid:
+    path = locate(name, GRIDS, EXPERIMENTS)
+    return Grid(path.stem, read_document(path), path.parent, overrides or {}, profile)
+
+
+def _take_grid_settings(document: Document) -> Document:
+    return {key: document.pop(key) for key in GridSettings.model_fields if key in document}
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, dict):
+        return ",".join(f"{key}:{_label(item)}" for key, item in value.items())
+    return "+".join(map(_label, value)) if isinstance(value, list) else "none" if value is None else str(value)
+
+
+def select(cells: list[Cell], only: Sequence[str]) -> list[Cell]:
+    """The cells that meet conditions like `shot=8` and `shot!=1`. Several `=` on one axis are alternatives."""
+    known = {f"{axis}={label}" for cell in cells for axis, label in cell.labels.items()}
+    wanted: dict[str, set[str]] = {}
+    for condition in only:
+        axis, _, label = condition.partition("=")
+        if (plain := f"{axis.removesuffix('!')}={label}") not in known:
+            raise UserError(f"no cell has {plain}, {suggestion(plain, known)}")
+        if axis.endswith("!"):
+            cells = [cell for cell in cells if cell.labels.get(axis[:-1]) != label]
+        else:
+            wanted.setdefault(axis, set()).add(label)
+    matching = [cell for cell in cells if all(cell.labels.get(axis) in wanted[axis] for axis in wanted)]
+    if not matching:
+        raise UserError(f"no cell has {' and '.join(only)}")
+    return matching

@@ -1,0 +1,73 @@
+"""The disk that a grid needs, and the models that it gives back."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from metalearn.config.grid import KeepModels
+from metalearn.experiments.folders import StageFolder
+from metalearn.experiments.manifest import Manifest
+from metalearn.files import remove
+from metalearn.model.pretrained import weight_bytes
+
+if TYPE_CHECKING:
+    from metalearn.experiments.plan import Planned
+
+_XLM_R_BASE = 1_112_000_000
+# Two checkpoints are kept while a third is written; each has weights, best weights and Adam's two moments.
+_COPIES_IN_CHECKPOINTS = 3 * 4
+
+
+@dataclass(frozen=True)
+class DiskEstimate:
+    models: int
+    checkpoints: int
+    free: int
+
+    def __str__(self) -> str:
+        return (
+            f"about {self.models / 1e9:.1f} GB of models, and up to {self.checkpoints / 1e9:.1f} GB of checkpoints "
+            f"while it runs; {self.free / 1e9:.0f} GB is free"
+        )
+
+
+def estimate_disk(stages: Sequence["Planned"], keep: KeepModels, at_once: int, out: Path) -> DiskEstimate:
+    """A model that is not downloaded is taken to be XLM-R base."""
+    sizes = {p.name: weight_bytes(p.stage.pretrained) if p.stage else _XLM_R_BASE for p in stages}
+    parents = {planned.parent for planned in stages}
+    waiting = sum(size for name, size in sizes.items() if name in parents)
+    final = sum(sizes.values()) - waiting
+    largest = sorted(sizes.values())[-at_once:]
+    # Whatever is kept in the end, parents may all be on disk before their children run.
+    models = {"all": waiting + final, "final": max(waiting, final)}.get(keep, waiting + max(largest, default=0))
+    existing = next(folder for folder in (out, *out.parents) if folder.exists())
+    return DiskEstimate(models, _COPIES_IN_CHECKPOINTS * sum(largest), shutil.disk_usage(existing).free)
+
+
+def prune_models(manifest: Manifest, made_by_grid: set[str]) -> None:
+    """Delete the models that this grid made, does not keep, and no grid's unfinished stage starts from."""
+    folders = {name: StageFolder(manifest.out, name) for name in manifest.parents}
+    with_model = [name for name, folder in folders.items() if folder.model.exists()]
+    kept = {
+        parent
+        for grid in Manifest.every(manifest.out)
+        for name, parent in grid.parents.items()
+        if not StageFolder(manifest.out, name).done
+    }
+    if manifest.keep_models == "final":
+        kept |= folders.keys() - set(manifest.parents.values())
+    elif manifest.keep_models == "best":
+        scores = {name: _target_dev_score(folders[name]) for name in with_model}
+        known = {name: score for name, score in scores.items() if score is not None}
+        # With no dev score to go by, a model cannot be ruled out.
+        kept |= {*(scores.keys() - known.keys()), max(known, key=known.__getitem__, default=None)}
+    for name in with_model:
+        if name not in kept and name in made_by_grid:
+            remove(folders[name].model)
+
+
+def _target_dev_score(folder: StageFolder) -> float | None:
+    result = folder.result()
+    return result["scores"].get(result["target"], {}).get("dev", {}).get(result["metric"])

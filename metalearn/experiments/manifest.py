@@ -1,0 +1,63 @@
+"""A launched grid's record of its cells and stages. Status and tables need nothing else, and no torch."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from metalearn.config.grid import KeepModels, cell_name
+from metalearn.errors import UserError
+from metalearn.files import read_versioned, write_json
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class CellRecord:
+    labels: dict[str, str]
+    stages: list[str]
+    """The last stage of each seed's experiment."""
+    facts: dict[str, Any]
+    published: float | None
+    citation: str | None
+    skip: str | None
+
+    @property
+    def name(self) -> str:
+        return cell_name(self.labels)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    out: Path
+    name: str
+    cells: list[CellRecord]
+    parents: dict[str, str | None]
+    """Every stage, parents first, with its parent."""
+    overridden: list[str]
+    """Settings of the experiments that the command line changed."""
+    keep_models: KeepModels
+    wandb: dict[str, Any]
+
+    @property
+    def folder(self) -> Path:
+        return self.out / "grids" / self.name
+
+    def save(self) -> None:
+        record = {key: value for key, value in asdict(self).items() if key not in ("out", "name")}
+        write_json(self.folder / "grid.json", {"format": FORMAT, **record})
+
+    @classmethod
+    def load(cls, out: Path, name: str) -> Self:
+        path = out / "grids" / name / "grid.json"
+        if not path.exists():
+            raise UserError(f"{name} has not been launched in {out}. Give the same `out` or --cluster as at launch")
+        record = read_versioned(path, FORMAT)
+        del record["format"]
+        record["cells"] = [CellRecord(**cell) for cell in record["cells"]]
+        return cls(out, name, **record)
+
+    @classmethod
+    def every(cls, out: Path) -> list[Self]:
+        """The grids launched in `out`, the latest last."""
+        paths = sorted(out.glob("grids/*/grid.json"), key=lambda path: path.stat().st_mtime_ns)
+        return [cls.load(out, path.parent.name) for path in paths]

@@ -1,0 +1,86 @@
+"""A grid's cells as a tree of stages, in which a shared stage stands once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from metalearn.config.grid import Cell
+from metalearn.config.settings import Runtime
+from metalearn.errors import NotOnDisk, UserError
+from metalearn.experiments.manifest import CellRecord
+from metalearn.experiments.prepare import Preparer
+from metalearn.experiments.recipe import Recipe, recipes, warn_of_idle_settings
+from metalearn.experiments.stage import Stage
+
+
+@dataclass(frozen=True)
+class Planned:
+    name: str
+    parent: str | None
+    recipe: Recipe
+    runtime: Runtime
+    stage: Stage | None
+    """None when its data or model was not on disk to look at. Its name is then a placeholder."""
+
+
+@dataclass
+class Plan:
+    cells: list[CellRecord] = field(default_factory=list)
+    stages: dict[str, Planned] = field(default_factory=dict)
+    """Parents come before their children."""
+    wanted: set[str] = field(default_factory=set)
+    """The stages of the cells that were chosen to run."""
+
+    @property
+    def parents(self) -> dict[str, str | None]:
+        return {name: planned.parent for name, planned in self.stages.items() if name in self.wanted}
+
+
+def plan_cells(name: str, cells: Sequence[Cell], chosen: Sequence[Cell], runtime: Runtime, dry_run: bool) -> Plan:
+    """Check every cell's settings, and only then fetch and tokenise for the `chosen` ones."""
+    chains = [[recipes(experiment, f"{name}, cell {cell.name}") for experiment in cell.experiments] for cell in cells]
+    experiments = [experiment for cell in cells for experiment in cell.experiments]
+    warn_of_idle_settings(experiments)
+    for experiment in experiments:
+        experiment.with_ranks(experiment.parallel.ranks)
+        if experiment.out != runtime.out:
+            raise UserError(f"{name}: all cells of a grid must have the same `out`")
+
+    planner, chosen_ids = _Planner(runtime), set(map(id, chosen))
+    # Chosen cells go first, so that the others find the data that they share with them.
+    for cell, cell_chains in sorted(zip(cells, chains, strict=True), key=lambda pair: id(pair[0]) not in chosen_ids):
+        for experiment, chain in zip(cell.experiments, cell_chains, strict=True):
+            for recipe in chain:
+                try:
+                    planner.add(recipe, experiment.runtime(), id(cell) in chosen_ids, dry_run)
+                except UserError as error:
+                    raise UserError(f"{error} (in {name}, cell {cell.name})") from None
+    for cell, cell_chains in zip(cells, chains, strict=True):
+        facts = cell_chains[0][-1].facts if cell_chains else {}
+        finals = list(dict.fromkeys(planner.names[chain[-1].key] for chain in cell_chains))
+        planner.plan.cells.append(CellRecord(cell.labels, finals, facts, cell.published, cell.citation, cell.skip))
+    return planner.plan
+
+
+class _Planner:
+    def __init__(self, runtime: Runtime) -> None:
+        self.plan = Plan()
+        self.names: dict[str, str] = {}
+        self._fetching, self._looking = Preparer(runtime), Preparer(runtime, look_only=True)
+
+    def add(self, recipe: Recipe, runtime: Runtime, wanted: bool, dry_run: bool) -> None:
+        key = recipe.key
+        if key not in self.names:
+            stage = self._fetching.stage(recipe) if wanted and not dry_run else self._look(recipe, wanted)
+            name = self.names[key] = stage.name if stage else f"{recipe.role}-{recipe.method}-unprepared-{key[:8]}"
+            parent = self.names[recipe.parent.key] if recipe.parent else None
+            self.plan.stages.setdefault(name, Planned(name, parent, recipe, runtime, stage))
+        if wanted:
+            self.plan.wanted.add(self.names[key])
+
+    def _look(self, recipe: Recipe, wanted: bool) -> Stage | None:
+        try:
+            return self._looking.stage(recipe)
+        except UserError as error:
+            if wanted and not isinstance(error, NotOnDisk):
+                raise
+            return None

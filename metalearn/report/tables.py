@@ -1,0 +1,121 @@
+"""A grid's results, a row for each cell."""
+
+import csv
+import io
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from metalearn.experiments.folders import StageFolder
+from metalearn.experiments.manifest import CellRecord, Manifest
+from metalearn.files import write_text
+
+
+@dataclass(frozen=True)
+class CellResult:
+    cell: CellRecord
+    seeds: int
+    """How many of its seeds have finished. The scores are their mean."""
+    dev: float | None
+    test: float | None
+    test_spread: float | None
+    """The standard deviation over seeds."""
+    test_rows: int | None
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        return {
+            "seeds_done": self.seeds,
+            "dev": self.dev,
+            "test": self.test,
+            "test_sd": self.test_spread,
+            "test_n": self.test_rows,
+            "published": self.cell.published,
+            "published_in": self.cell.citation,
+        }
+
+
+def cell_results(manifest: Manifest) -> list[CellResult]:
+    return [_cell_result(cell, [StageFolder(manifest.out, name) for name in cell.stages]) for cell in manifest.cells]
+
+
+def _cell_result(cell: CellRecord, folders: list[StageFolder]) -> CellResult:
+    results = [folder.result() for folder in folders if folder.done]
+
+    def on_target(split: str, figure: str | None = None) -> list[Any]:
+        found = [(result, result["scores"].get(result["target"], {})) for result in results]
+        return [splits[split][figure or result["metric"]] for result, splits in found if split in splits]
+
+    dev = on_target("dev") or [
+        result["dev_score"] for result in results if not result["target"] and result["chosen_on"]
+    ]
+    test, rows = on_target("test"), on_target("test", "n")
+    spread = statistics.stdev(test) if len(test) > 1 else None
+    return CellResult(cell, len(results), _mean(dev), _mean(test), spread, rows[0] if rows else None)
+
+
+def _mean(values: list[float]) -> float | None:
+    return statistics.fmean(values) if values else None
+
+
+def readable_rows(results: Sequence[CellResult]) -> tuple[list[str], list[list[str]]]:
+    """A header and rows for people to read. Columns that no cell fills are left out."""
+    rows = [
+        {
+            "cell": result.cell.name,
+            "seeds": f"{result.seeds}/{len(result.cell.stages)}" if result.cell.stages else "",
+            "dev": _figure(result.dev),
+            "test": _figure(result.test) + (f" ± {result.test_spread:.2f}" if result.test_spread is not None else ""),
+            "n": str(result.test_rows or ""),
+            "published": _figure(result.cell.published),
+            "note": f"skipped: {result.cell.skip}"
+            if result.cell.skip
+            else "zero-shot"
+            if result.cell.facts["zero_shot"]
+            else "",
+        }
+        for result in results
+    ]
+    header = [column for column in rows[0] if any(row[column] for row in rows)] if rows else ["cell"]
+    return header, [[row[column] for column in header] for row in rows]
+
+
+def caveat(manifest: Manifest) -> str:
+    if manifest.overridden and any(cell.published is not None for cell in manifest.cells):
+        return f"The published figures are for other settings: this launch changed {', '.join(manifest.overridden)}."
+    return ""
+
+
+def record_rows(results: Sequence[CellResult]) -> tuple[list[str], list[list[Any]]]:
+    """A header and rows for programs to read: a column for each axis, then the figures."""
+    figures = list(results[0].figures) if results else []
+    axes = list(dict.fromkeys(axis for result in results for axis in result.cell.labels))
+    header = [f"axis:{axis}" if axis in figures else axis for axis in axes] + figures
+    return header, [[*map(result.cell.labels.get, axes), *result.figures.values()] for result in results]
+
+
+def write_tables(manifest: Manifest, results: Sequence[CellResult]) -> None:
+    header, rows = readable_rows(results)
+    lines = [header, ["---"] * len(header), *([_markdown_text(text) for text in row] for row in rows)]
+    table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    write_text(manifest.folder / "results.md", f"{table}\n{caveat(manifest)}".rstrip() + "\n")
+
+    header, records = record_rows(results)
+    text = io.StringIO()
+    csv.writer(text).writerows([_spreadsheet_text(value) for value in row] for row in (header, *records))
+    write_text(manifest.folder / "results.csv", text.getvalue())
+
+
+def _figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}"
+
+
+def _markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", " ".join(text.split()))
+
+
+def _spreadsheet_text(value: Any) -> Any:
+    """A leading quote keeps a spreadsheet from running the text as a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value

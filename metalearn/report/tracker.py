@@ -1,0 +1,34 @@
+"""The process that keeps one W&B run: `python -m metalearn.report.tracker FOLDER`, until its stdin closes."""
+
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from metalearn.engine.signals import STOP_SIGNALS
+
+
+def main(folder: Path) -> None:
+    for number in STOP_SIGNALS:  # SLURM signals every process of a job, and the last steps are still to come
+        signal.signal(number, signal.SIG_IGN)
+    from metalearn.report.tracking import TrackedRun
+    from metalearn.report.upload import Upload, logged_in
+
+    ended, said = threading.Event(), []
+
+    def listen() -> None:
+        said.append(sys.stdin.read())
+        ended.set()
+
+    threading.Thread(target=listen, daemon=True).start()
+    run = TrackedRun.load(folder)
+    upload = (
+        Upload.online_if_possible(run) if run.wandb["mode"] == "auto" and logged_in() else Upload(run, online=False)
+    )
+    while not ended.wait(1):
+        upload.catch_up()
+    upload.finish(said[0] or "failed")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
