@@ -67,3 +67,22 @@ def wait_for(condition, seconds=180, pause=0.02):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(pause)
     return value
+
+
+def offline_run(folder):
+    """A W&B run that was logged offline, read back by the W&B client: its summary and its history."""
+    (run,) = Path(folder, "wandb").glob("offline-run-*")
+
+    def read(*arguments):
+        command = [sys.executable, "-m", "wandb", "leet", *arguments, run]
+        return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+    return read("summary"), read("history", "--keys=*", "--limit=1000")["rows"]
+
+
+def wait_for_a_step(out, after=0):
+    def logged():
+        files = Path(out).glob("*.partial/metrics.jsonl")
+        return any(len(path.read_bytes().splitlines()) > after for path in files)
+
+    wait_for(logged)

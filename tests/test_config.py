@@ -1,3 +1,5 @@
+import runpy
+
 import pytest
 
 from metalearn.config.documents import EXPERIMENTS, SOURCES
@@ -5,6 +7,7 @@ from metalearn.config.experiment import known_tasks, load_experiment
 from metalearn.config.overrides import parse_overrides
 from metalearn.errors import UserError
 from metalearn.experiments.recipe import recipes
+from tests.helpers import ROOT
 
 
 def test_overrides_read_yaml_and_what_wandb_agent_writes():
@@ -68,3 +71,8 @@ def test_no_built_in_task_is_scored_on_what_it_trains_on(name):
         assert task.train
         assert not [source for source in task.train if source in task.dev + task.test]
         assert all(source.revision for source in task.train + task.dev + task.test if source.hub)
+
+
+def test_the_settings_page_is_up_to_date():
+    writer = runpy.run_path(str(ROOT / "docs" / "write_settings.py"))
+    assert writer["PAGE"].read_text(encoding="utf-8") == writer["page"](), "run `make docs`"

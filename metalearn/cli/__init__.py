@@ -34,6 +34,9 @@ app.add_typer(data.app, name="data")
 
 
 def main() -> None:
+    # OpenMP's threads spin for milliseconds between operations, which slows a step a hundredfold once any other
+    # process wants one of their cores. This must be set before torch loads.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     show_messages(quiet=os.environ.get("RANK", "0") != "0")
     try:
         app(prog_name="metalearn")

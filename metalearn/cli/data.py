@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from metalearn.cli.common import TAKES_SETTINGS, Json, Overrides, emit, name_and_settings, table
+from metalearn.cli.common import TAKES_SETTINGS, Cluster, Json, Overrides, emit, name_and_settings, table
 
 app = typer.Typer(help="Download data, or see what a file holds.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -11,32 +11,38 @@ app = typer.Typer(help="Download data, or see what a file holds.", no_args_is_he
 @app.command(context_settings=TAKES_SETTINGS)
 def fetch(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[CONFIG] [NAME=VALUE]...")] = None,
+    cluster: Cluster = None,
     as_json: Json = False,
 ) -> None:
-    """Download and tokenise all that an experiment needs, so that it can run offline.
+    """Download and tokenise all that an experiment or a grid needs, so that it can run offline.
 
     With no CONFIG, download every task of the chosen `sources`.
     """
     from metalearn.config.experiment import known_tasks, load_experiment
+    from metalearn.config.grid import load_grid
+    from metalearn.config.profile import load_profile, site_settings
     from metalearn.config.settings import SPLITS
     from metalearn.data import sources
 
     config, overrides = name_and_settings(arguments)
-    experiment = load_experiment(config or {}, overrides)
-    tasks = known_tasks(experiment)
-    splits = [(name, split) for name in tasks for split in SPLITS]
+    profile = load_profile(cluster)
     if config:
-        from metalearn.experiments.prepare import Preparer
-        from metalearn.experiments.recipe import recipes
+        from metalearn.experiments.plan import plan_cells
 
-        stages = map(Preparer(experiment).stage, recipes(experiment, config))
-        splits = sorted({split for stage in stages for split in stage.recipe.splits})
-    files = [
-        {"task": name, "split": split, "path": str(sources.fetch(source, experiment))}
-        for name, split in splits
-        for source in tasks[name].sources(split)
-    ]
-    emit({"files": files}, table(["task", "split", "file"], (list(file.values()) for file in files)), as_json)
+        grid = load_grid(config, overrides, profile)
+        cells, runtime = grid.cells(), grid.runtime
+        recipes = [planned.recipe for planned in plan_cells(grid.name, cells, cells, runtime, False).stages.values()]
+        needed = [(name, split, recipe.tasks[name]) for recipe in recipes for name, split in recipe.splits]
+    else:
+        runtime = experiment = load_experiment({}, overrides, site_settings(profile))
+        needed = [(name, split, task) for name, task in known_tasks(experiment).items() for split in SPLITS]
+    found = {
+        (name, split, str(sources.fetch(source, runtime)))
+        for name, split, task in needed
+        for source in task.sources(split)
+    }
+    files = [{"task": name, "split": split, "path": path} for name, split, path in sorted(found)]
+    emit({"files": files}, table(["task", "split", "file"], sorted(found)), as_json)
 
 
 @app.command(context_settings=TAKES_SETTINGS)

@@ -14,11 +14,11 @@ def doctor(
     """Check the install, folders, data and devices. With --cluster, also submit a short test job."""
     from metalearn.cluster.doctor import examine
     from metalearn.config.experiment import load_experiment
-    from metalearn.config.profile import load_profile
+    from metalearn.config.profile import load_profile, site_settings
 
     config, overrides = name_and_settings(arguments)
-    profile = load_profile(cluster) if cluster else None
-    experiment = load_experiment(config or "reptile", overrides, profile.settings if profile else None)
+    profile = load_profile(cluster)
+    experiment = load_experiment(config or "reptile", overrides, site_settings(profile))
     findings = []
     for finding in examine(experiment, profile, wait):
         typer.echo(f"{'ok' if finding.ok else 'FAILED':6} {finding.check}: {finding.detail}", err=as_json)

@@ -56,7 +56,8 @@ def logs(
     if not names:
         raise UserError(f"{manifest.name} has no stage '{stage}', {suggestion(stage or '', manifest.parents)}")
     statuses = survey(manifest.out, manifest.parents)
-    for name in sorted(names[::-1], key=lambda name: {"failed": 0, "running": 1}.get(statuses[name].state, 2)):
+    names.sort(key=lambda name: {"failed": 2, "running": 1}.get(statuses[name].state, 0))
+    for name in reversed(names):
         attempt = Attempt.latest(manifest.out, name)
         if attempt and attempt.log(rank).exists():
             print(f"{name} ({statuses[name].state}): {attempt.log(rank)}", file=sys.stderr)
@@ -98,7 +99,7 @@ def find_out(arguments: list[str] | None, cluster: str | None) -> tuple[Path, st
     if name and Path(name, "grid.json").exists():
         folder = Path(name).resolve()
         return folder.parent.parent, folder.name
-    profile = load_profile(cluster) if cluster else None
+    profile = load_profile(cluster)
     out = Grid("settings", {}, Path.cwd(), overrides, profile).runtime.out
     if name is None or (not Path(name).is_file() and (out / "grids" / name).is_dir()):
         return out, name

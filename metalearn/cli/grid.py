@@ -28,7 +28,7 @@ def grid(
     from metalearn.config.overrides import parse_overrides
     from metalearn.config.profile import load_profile
 
-    profile = load_profile(cluster) if cluster else None
+    profile = load_profile(cluster)
     launch = Launch(load_grid(name, parse_overrides(overrides or []), profile), profile, only or (), jobs, dry_run)
     launch.go()
     manifest = launch.manifest

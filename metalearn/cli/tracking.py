@@ -30,7 +30,7 @@ def sweep(
 
     if trials_as_jobs and not cluster:
         raise UserError("--trials-as-jobs needs --cluster")
-    profile = load_profile(cluster) if cluster else None
+    profile = load_profile(cluster)
     options = [f"--cluster={locate(cluster, PROFILES)}"] if cluster and trials_as_jobs else []
     planned = Sweep(name, overrides or [], profile, options)
     out, ranks, jobs = planned.experiment.out, planned.prepare(), []

@@ -15,7 +15,7 @@ from metalearn.cluster.machine import jobs_at_once
 from metalearn.cluster.status import Status, cancel, survey
 from metalearn.config.experiment import load_experiment
 from metalearn.config.grid import Grid
-from metalearn.config.profile import Profile, load_profile
+from metalearn.config.profile import Profile, load_profile, site_settings
 from metalearn.config.settings import Experiment
 from metalearn.engine.signals import stop_requests
 from metalearn.engine.world import joined_world
@@ -38,8 +38,8 @@ def run(
     profile of a `cluster`, the stages are submitted, and the call returns at once unless it is to `wait`.
     """
     name = "experiment" if isinstance(config, Mapping) else Path(config).stem
-    profile = load_profile(cluster) if cluster else None
-    experiment = load_experiment(config, overrides, profile.settings if profile else None)
+    profile = load_profile(cluster)
+    experiment = load_experiment(config, overrides, site_settings(profile))
     if not in_sweep() or os.environ.get("RANK", "0") != "0":
         return _submit(name, experiment, profile, wait) if profile else run_here(experiment, name)
     # A trial is one W&B run, kept by this process, so the stages open none of their own.

@@ -2,8 +2,12 @@
 
 import logging
 import os
+import signal
 import sys
 import tempfile
+import threading
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,11 +15,13 @@ from metalearn.cluster import scheduler
 from metalearn.cluster.attempts import Attempt
 from metalearn.cluster.rank import work
 from metalearn.engine.rendezvous import on_one_machine
-from metalearn.engine.signals import stop_requests
+from metalearn.engine.signals import StopRequest, stop_requests
 from metalearn.errors import Interrupted, UserError, describe
 from metalearn.files import digest
 
 log = logging.getLogger(__name__)
+
+_REQUEUEING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -26,32 +32,50 @@ class StageTask:
     max_requeues: int
 
     def __call__(self) -> None:
-        attempt, leads = Attempt(Path(self.folder)), os.environ["SLURM_PROCID"] == "0"
+        attempt, rank = Attempt(Path(self.folder)), int(os.environ["SLURM_PROCID"])
         # These replace submitit's handlers, which would have rank 0 alone save, inside the handler.
         with stop_requests() as stop:
             try:
-                if attempt.cancelled.exists():
-                    raise UserError("the stage was cancelled")
-                if leads:
-                    for earlier in attempt.folder.glob("rank-*.cause"):  # from before a requeue
-                        earlier.unlink()
-                if restarts() > self.max_requeues:  # SLURM can requeue a job without asking it
-                    raise UserError(_gave_up(self.max_requeues))
-                _describe_ranks(self.folder)
+                self._begin(attempt, rank, stop)
                 try:
                     work([attempt], stop)
                 except Interrupted as interruption:
                     # The others leave quietly: an error from them would end the job before it is requeued.
-                    if leads:
+                    if rank == 0:
                         log.info("%s", interruption)
-                        _carry_on(attempt, self.max_requeues)
+                        self._carry_on(attempt)
                     return
             except Exception as error:
-                attempt.fail(int(os.environ["SLURM_PROCID"]), describe(error))
+                attempt.fail(rank, describe(error))
                 print(f"error: {describe(error)}", file=sys.stderr, flush=True)
                 os._exit(1)  # after a failure, tearing down the process groups can hang
-            if leads and (grid := attempt.submission().get("grid")):
+            if rank == 0 and (grid := attempt.submission().get("grid")):
                 _gather(attempt.folder.parents[2], grid)
+
+    def _begin(self, attempt: Attempt, rank: int, stop: StopRequest) -> None:
+        if attempt.cancelled.exists():
+            raise UserError("the stage was cancelled")
+        attempt.cause_file(rank).unlink(missing_ok=True)  # from before a requeue
+        if restarts() > self.max_requeues:  # SLURM can requeue a job without asking it
+            raise UserError(_gave_up(self.max_requeues))
+        _describe_ranks(self.folder)
+        if rank == 0:
+            threading.Thread(target=self._requeue_before_the_kill, args=(attempt, stop), daemon=True).start()
+
+    def _requeue_before_the_kill(self, attempt: Attempt, stop: StopRequest) -> None:
+        """Once SLURM is ending the job, SIGKILL follows in seconds, whether or not the ranks have saved."""
+        while stop.signal != signal.SIGTERM:
+            time.sleep(0.1)
+        with suppress(UserError):
+            while scheduler.job_facts(_job_id())["JobState"] == "RUNNING":  # a grace period
+                time.sleep(5)
+            if not (attempt.outcome.exists() or attempt.cancelled.exists()):
+                requeue_unless_cancelled(self.max_requeues)
+
+    def _carry_on(self, attempt: Attempt) -> None:
+        if attempt.cancelled.exists() or not requeue_unless_cancelled(self.max_requeues):
+            attempt.cancelled.touch()
+            raise UserError("the stage was cancelled")
 
 
 def restarts() -> int:
@@ -60,30 +84,28 @@ def restarts() -> int:
 
 def requeue_unless_cancelled(max_requeues: int) -> bool:
     """Call after a signal. Returns False if the signal was someone's `scancel`."""
-    job = os.environ["SLURM_JOB_ID"]
-    if "SLURM_ARRAY_JOB_ID" in os.environ:  # an array's last element has the id of the whole array
-        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-    facts = scheduler.job_facts(job)
-    if int(facts["Restarts"]) > restarts():
-        return True  # SLURM has done it
-    preempted = facts.get("PreemptTime", "None") != "None"
-    if facts["JobState"] != "RUNNING" and facts["Reason"] != "TimeLimit" and not preempted:
-        return False
-    if restarts() >= max_requeues:
-        raise UserError(_gave_up(max_requeues))
-    log.info("Requeueing job %s", job)
-    scheduler.command("scontrol", "requeue", job)
-    return True
+    with _REQUEUEING:
+        facts = scheduler.job_facts(_job_id())
+        if int(facts["Restarts"]) > restarts():
+            return True  # it has been done
+        preempted = facts.get("PreemptTime", "None") != "None"
+        if facts["JobState"] != "RUNNING" and facts["Reason"] != "TimeLimit" and not preempted:
+            return False
+        if restarts() >= max_requeues:
+            raise UserError(_gave_up(max_requeues))
+        log.info("Requeueing job %s", _job_id())
+        scheduler.command("scontrol", "requeue", _job_id())
+        return True
+
+
+def _job_id() -> str:
+    if "SLURM_ARRAY_JOB_ID" in os.environ:  # for an array's last element, SLURM_JOB_ID is the whole array
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ["SLURM_JOB_ID"]
 
 
 def _gave_up(max_requeues: int) -> str:
     return f"stopped again after {max_requeues} requeue(s), the profile's max_requeues. Launch again to carry on"
-
-
-def _carry_on(attempt: Attempt, max_requeues: int) -> None:
-    if attempt.cancelled.exists() or not requeue_unless_cancelled(max_requeues):
-        attempt.cancelled.touch()
-        raise UserError("the stage was cancelled")
 
 
 def _describe_ranks(folder: str) -> None:

@@ -105,4 +105,6 @@ class LocalRunner:
         except UserError as error:
             log.error("%s: failed: %s", slot.stage, error)
             slot.dismiss()
+            with attempt.log().open("a", encoding="utf-8") as file:
+                print(f"error: {error}", file=file)
         return True

@@ -37,7 +37,7 @@ def survey(out: Path, parents: Mapping[str, str | None]) -> dict[str, Status]:
     def unfinished(name: str) -> Status:
         attempt = Attempt.latest(out, name)
         submission = attempt.submission() if attempt else {}
-        if not attempt or not submission:
+        if not attempt or not submission or attempt.outcome.exists():  # what it made has since been deleted
             return Status("new", StageFolder(out, name).progress())
         job, started = submission.get("slurm_id"), attempt.log().exists()
         if attempt.cancelled.exists():

@@ -11,7 +11,7 @@ from typing import Any
 from metalearn.config.documents import EXPERIMENTS, SWEEPS, Document, locate, read_document
 from metalearn.config.experiment import load_experiment, resolve
 from metalearn.config.overrides import merge, parse_overrides
-from metalearn.config.profile import Profile
+from metalearn.config.profile import Profile, site_settings
 from metalearn.errors import UserError, describe
 from metalearn.experiments.prepare import Preparer
 from metalearn.experiments.recipe import recipes
@@ -34,7 +34,7 @@ class Sweep:
             raise UserError(f"{path}: the metric must be {METRIC}, because trials report dev scores alone")
         if not isinstance(self.document.get("parameters"), dict):
             raise UserError(f"{path}: `parameters` is missing")
-        self._fixed = merge(resolve(parse_overrides(map(str, own)), path.parent), profile.settings if profile else {})
+        self._fixed = merge(resolve(parse_overrides(map(str, own)), path.parent), site_settings(profile))
         self._fixed = merge(self._fixed, resolve(parse_overrides(overrides), Path.cwd()))
         self.experiment = load_experiment(self._config, self._fixed)
         places = self.experiment.model_dump(mode="json", include={"out", "cache", "data_dir"})
@@ -67,19 +67,18 @@ class Sweep:
         """Returns what `wandb agent` takes."""
         import wandb
 
-        from metalearn.report.upload import logged_in
+        from metalearn.report.upload import reaching_server
 
         settings = self.experiment.wandb
-        if settings.mode != "auto" or not logged_in():
-            raise UserError(
-                "a sweep is run by the W&B server. Run `wandb login`, and leave wandb.mode and WANDB_MODE unset"
-            )
-        try:
-            with redirect_stdout(sys.stderr):
+        with reaching_server() as has_login, redirect_stdout(sys.stderr):
+            if settings.mode == "disabled" or not has_login:
+                raise UserError("a sweep is run by the W&B server: run `wandb login`, and do not disable W&B")
+            try:
                 sweep_id = wandb.sweep(self.document, entity=settings.entity, project=settings.project)
-        except wandb.Error as error:
-            raise UserError(f"W&B did not create the sweep ({describe(error)})") from None
-        return f"{settings.entity or os.environ['WANDB_ENTITY']}/{settings.project}/{sweep_id}"
+            except wandb.Error as error:
+                raise UserError(f"W&B did not create the sweep ({describe(error)})") from None
+        entity = settings.entity or os.environ.get("WANDB_ENTITY")  # the client leaves the login's default there
+        return "/".join(filter(None, [entity, settings.project, sweep_id]))
 
 
 def _values(parameters: Document, prefix: str = "") -> Iterator[tuple[str, list[Any]]]:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from metalearn.config.documents import EXPERIMENTS, GRIDS, Document, locate, read_document, validate
 from metalearn.config.experiment import resolve
 from metalearn.config.overrides import merge
-from metalearn.config.profile import Profile
+from metalearn.config.profile import Profile, site_settings
 from metalearn.config.settings import Experiment, Runtime, Settings
 from metalearn.errors import UserError, suggestion
 
@@ -70,7 +70,7 @@ class Grid:
         self.overridden = sorted(key for key in overrides if key.split(".")[0] not in _UNEXPERIMENTAL)
         own = merge(own, _take_grid_settings(last))
         self.settings = validate(GridSettings, own, name)
-        self._base, self._last = resolve(document, folder), merge(profile.settings if profile else {}, last)
+        self._base, self._last = resolve(document, folder), merge(site_settings(profile), last)
         self.runtime = validate(Experiment, merge(self._base, self._last), name).runtime()
 
     def cells(self) -> list[Cell]:

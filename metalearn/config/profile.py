@@ -78,7 +78,14 @@ class Profile(Settings):
         return options
 
 
-def load_profile(name: str | Path) -> Profile:
+def site_settings(profile: Profile | None) -> dict[str, Any]:
+    return profile.settings if profile else {}
+
+
+def load_profile(name: str | Path | None) -> Profile | None:
+    """With no name there is no cluster, and work stays on this machine."""
+    if name is None:
+        return None
     path = locate(name, PROFILES)
     profile = validate(Profile, read_document(path), str(path))
     return profile.model_copy(update={"settings": resolve(profile.settings, path.parent)})

@@ -137,7 +137,7 @@ class Task(Layout):
 class StageSettings(Settings):
     """What `train` and `finetune` take, whatever the method."""
 
-    method: str
+    method: str = "supervised"
     """supervised, reptile, protonet, or one that you registered."""
     tasks: TaskNames = []
     """The tasks to train on. `finetune` defaults to the target."""

@@ -54,7 +54,9 @@ class Loop:
                     record |= self._select(dev_scores)
                 self._log(record)
                 stopping = self._world.any(bool(stop))
-                overdue = self._world.any(time.monotonic() - saved_at >= 60 * checkpointing.minutes)
+                # The last step is followed by scoring and export, which cannot be stopped and saved.
+                minutes = min(checkpointing.minutes, 1) if progress.step == steps else checkpointing.minutes
+                overdue = self._world.any(time.monotonic() - saved_at >= 60 * minutes)
                 if stopping or overdue or (checkpointing.steps and progress.step % checkpointing.steps == 0):
                     self._save()
                     saved_at = time.monotonic()

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 # These count positions from after the padding index, which uses up two of them.
 ROBERTA_FAMILY = ("roberta", "xlm-roberta", "camembert")
+_CONVERTER = "SFconvertbot"
 _WEIGHTS = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json")
 _TOKENIZER = ("*token*.json", "vocab.*", "merges.txt", "*.model", "*.codes")
 
@@ -39,7 +40,7 @@ def find_model(name: str, cache: Path, download: bool = True) -> Pretrained:
     if not _files(folder, _WEIGHTS):
         raise UserError(
             f"model {name} has no safetensors weights, and pickled ones are never loaded. "
-            "Convert it with save_pretrained, or name a converted revision, as in NAME@refs/pr/1"
+            "If you trust it, convert it with from_pretrained and save_pretrained"
         )
     if not tokenizer_files(folder):
         raise UserError(f"model {name}: {folder} has no tokenizer")
@@ -75,7 +76,7 @@ def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
 
 
 def _from_hub(name: str, download: bool) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import get_repo_discussions, snapshot_download
 
     if name.startswith((".", "/", "~")):
         raise NotOnDisk(f"model {name}: no such folder")
@@ -96,6 +97,13 @@ def _from_hub(name: str, download: bool) -> Path:
         raise NotPrepared(f"model {name} is not downloaded")
     log.info("Downloading %s", name)
     try:
-        return Path(snapshot())
+        folder = Path(snapshot())
+        if not revision and not _files(folder, _WEIGHTS):
+            # For an older model with pickled weights alone, the hub's converter offers safetensors in a pull request.
+            offers = get_repo_discussions(repository, author=_CONVERTER, discussion_type="pull_request")
+            if offer := next(offers, None):
+                log.info("Taking the safetensors weights of %s from %s", name, offer.git_reference)
+                return Path(snapshot(revision=offer.git_reference))
+        return folder
     except Exception as error:  # the hub client raises many unrelated types
         raise UserError(f"model {name} is no folder, and cannot be downloaded ({describe(error)})") from None

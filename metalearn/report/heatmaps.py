@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from metalearn.report.tables import CellResult
@@ -29,7 +30,8 @@ def panels(results: Sequence[CellResult], split: str) -> dict[str, Panel]:
     return dict(list(found.items())[:_MOST_PANELS])
 
 
-def draw(title: str, panel: Panel, low: float, high: float) -> Figure:
+def draw(title: str, panel: Panel, low: float, high: float) -> np.ndarray:
+    """An image, coloured on a scale from `low` to `high`."""
     shots = sorted({shot for shot, _ in panel})
     languages = sorted({names for _, names in panel}, key=lambda names: (len(names), names))
     scores = np.array([[panel.get((shot, names), np.nan) for shot in shots] for names in languages])
@@ -50,4 +52,6 @@ def draw(title: str, panel: Panel, low: float, high: float) -> Figure:
     axes.set_yticks(range(len(languages)), languages, parse_math=False)
     axes.set(xlabel="shot", ylabel="languages")
     figure.suptitle(title, parse_math=False, fontsize="medium", wrap=True)
-    return figure
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())

@@ -12,7 +12,7 @@ def main(folder: Path) -> None:
     for number in STOP_SIGNALS:  # SLURM signals every process of a job, and the last steps are still to come
         signal.signal(number, signal.SIG_IGN)
     from metalearn.report.tracking import TrackedRun
-    from metalearn.report.upload import Upload, logged_in
+    from metalearn.report.upload import Upload
 
     ended, said = threading.Event(), []
 
@@ -22,9 +22,7 @@ def main(folder: Path) -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     run = TrackedRun.load(folder)
-    upload = (
-        Upload.online_if_possible(run) if run.wandb["mode"] == "auto" and logged_in() else Upload(run, online=False)
-    )
+    upload = Upload.online_if_possible(run)
     while not ended.wait(1):
         upload.catch_up()
     upload.finish(said[0] or "failed")

@@ -2,9 +2,13 @@
 
 import logging
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+import httpx
 import wandb
 
 from metalearn.errors import UserError, describe
@@ -12,7 +16,7 @@ from metalearn.experiments.folders import StageFolder
 from metalearn.experiments.manifest import Manifest
 from metalearn.files import is_held, remove
 from metalearn.report.follow import MetricsReader
-from metalearn.report.tables import cell_results, record_rows
+from metalearn.report.tables import CellResult, cell_results, record_rows
 from metalearn.report.tracking import TrackedRun, summary_run
 
 log = logging.getLogger(__name__)
@@ -20,10 +24,21 @@ log = logging.getLogger(__name__)
 _SECONDS_TO_CONNECT, _SECONDS_TO_UPLOAD = 15, 30
 
 
-def logged_in() -> bool:
+@contextmanager
+def reaching_server() -> Iterator[bool]:
+    """Yields whether there is a login, without ever prompting. WANDB_MODE is meant for runs, and is hidden here."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    os.environ.pop("WANDB_MODE", None)  # already taken into the settings, and `sync` must get past it
-    return bool(wandb.login(prompt=False, verify=False))
+    mode = os.environ.pop("WANDB_MODE", None)
+    try:
+        yield bool(wandb.login(prompt=False, verify=False))
+    finally:
+        if mode is not None:
+            os.environ["WANDB_MODE"] = mode
+
+
+def logged_in() -> bool:
+    with reaching_server() as has_login:
+        return has_login
 
 
 class Upload:
@@ -69,10 +84,14 @@ class Upload:
     @classmethod
     def online_if_possible(cls, run: TrackedRun) -> Self:
         try:
-            return cls(run, online=True)
-        except wandb.Error as error:
+            if run.wandb["mode"] == "auto" and logged_in():
+                # The client would retry for as long as it may, which every stage on an offline node would wait out.
+                httpx.head(wandb.setup().settings.base_url, timeout=5)
+                return cls(run, online=True)
+        except (httpx.HTTPError, wandb.Error) as error:
             print(f"Logging offline: {describe(error)}", flush=True)
-            return cls(run, online=False)
+            wandb.teardown()  # frees the run's id
+        return cls(run, online=False)
 
     def catch_up(self) -> bool:
         """Log the steps that are new. Returns whether every stage has finished, and is now logged in full."""
@@ -94,7 +113,7 @@ class Upload:
     def finish(self, ending: str) -> None:
         whole = self.catch_up()
         if self._run.kind == "summary":
-            self._wandb.log(_grid_summary(Manifest.load(self._run.out, str(self._run.group))))
+            self._log_grid(cell_results(Manifest.load(self._run.out, str(self._run.group))))
         elif whole:
             self._log_scores()
         elif ending == "interrupted":
@@ -123,24 +142,23 @@ class Upload:
         self._log(scores, sum(reader.last_step for reader in self._readers) + 1)
         self._wandb.summary.update(scores)
 
+    def _log_grid(self, results: list[CellResult]) -> None:
+        from metalearn.report.heatmaps import draw, panels
 
-def _grid_summary(manifest: Manifest) -> dict[str, Any]:
-    from metalearn.report.heatmaps import draw, panels
-
-    results = cell_results(manifest)
-    header, rows = record_rows(results)
-    summary: dict[str, Any] = {
-        "cells_done": sum(result.seeds == len(result.cell.stages) > 0 for result in results),
-        "cells": wandb.Table(columns=list[str | int](header), data=rows),
-    }
-    for split in ("dev", "test"):
-        if found := panels(results, split):
+        summary: dict[str, Any] = {"cells_done": sum(r.seeds == len(r.cell.stages) > 0 for r in results)}
+        for split in ("dev", "test"):
+            summary |= {f"{split}/{r.cell.name}": getattr(r, split) for r in results if getattr(r, split) is not None}
+            found = panels(results, split)
             scores = [score for panel in found.values() for score in panel.values()]
-            figures = {title: draw(title, panel, min(scores), max(scores)) for title, panel in found.items()}
-            summary[f"{split}_by_shot_and_language"] = [
-                wandb.Image(figure, caption=title) for title, figure in figures.items()
-            ]
-    return summary
+            for title, panel in found.items():
+                key = re.sub(r"[^\w=+., ()-]", "_", title)  # it becomes a file's name
+                summary[f"{split} heat maps/{key}"] = wandb.Image(draw(title, panel, min(scores), max(scores)))
+        self._wandb.log(summary)
+        header, rows = record_rows(results)
+        try:
+            self._wandb.log({"cells": wandb.Table(columns=list[str | int](header), data=rows)})
+        except Exception as error:  # a table is an artifact, which a server may not store; the figures are above
+            log.warning("W&B did not take the table of cells (%s)", describe(error))
 
 
 def sync(out: Path) -> list[str]:
@@ -151,7 +169,8 @@ def sync(out: Path) -> list[str]:
         if manifest.wandb["mode"] != "disabled" and not (run := summary_run(manifest)).synced.exists():
             run.save()
     sent = []
-    for run in (TrackedRun.load(path.parent) for path in sorted(out.glob("wandb/*/run.json"))):
+    runs = [TrackedRun.load(path.parent) for path in out.glob("wandb/*/run.json")]
+    for run in sorted(runs, key=lambda run: (run.kind == "summary", run.name)):
         if run.synced.exists() or any(is_held(StageFolder(out, name).lock) for name in run.stages):
             continue
         log.info("Sending %s", run.name)

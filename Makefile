@@ -1,0 +1,70 @@
+# Every target builds .venv first if it must. Pass settings and options in ARGS, as in
+#   make grid GRID=small ARGS="train.lr=5e-5 --dry-run"
+
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+GRID ?= paper
+SWEEP ?= reptile
+# Where there is SLURM, work goes through slurm/site.yaml. `CLUSTER=` keeps it on this machine.
+CLUSTER ?= $(if $(shell command -v sbatch),site)
+
+metalearn := $(VENV)/bin/python launch.py
+cluster := $(if $(CLUSTER),--cluster "$(CLUSTER)")
+install := $(VENV)/bin/pip install --quiet --no-compile
+
+.PHONY: help install demo data grid status logs cancel debug sweep sync doctor bench test lint docs
+
+help:  ## List the targets
+	@sed -n 's/^\([a-z]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "%-8s %s\n", $$1, $$2}'
+
+install: $(VENV)/installed  ## Build the environment
+
+demo: install  ## A small grid on a synthetic sample, in a few minutes
+	$(metalearn) grid demo $(ARGS)
+
+data: install  ## Download and tokenise what GRID needs
+	$(metalearn) data fetch "$(GRID)" $(cluster) $(ARGS)
+
+grid: install  ## Submit what is missing of GRID
+	$(metalearn) grid "$(GRID)" $(cluster) $(ARGS)
+
+status logs cancel sync: install
+	@$(metalearn) $@ "$(GRID)" $(cluster) $(ARGS)
+status:  ## Show GRID's results, and what is running or failed
+logs:  ## Print the log of a failed or running stage
+cancel:  ## Stop GRID's jobs
+sync:  ## Send offline runs to W&B
+
+debug: GRID = demo
+debug: install  ## Run one cell of GRID (by default the demo) in the foreground
+	$(metalearn) debug "$(GRID)" $(ARGS)
+
+sweep: install  ## Create the W&B sweep SWEEP and start agents
+	$(metalearn) sweep "$(SWEEP)" $(cluster) $(ARGS)
+
+doctor: install  ## Check the install, devices and cluster
+	$(metalearn) doctor $(cluster) $(ARGS)
+
+bench: install  ## Time each workload
+	for workload in reptile protonet finetune evaluate; do $(metalearn) bench $$workload --json $(ARGS) || exit; done
+
+test: $(VENV)/installed-dev  ## Run the tests
+	$(VENV)/bin/python -m pytest --numprocesses=2 --dist=loadgroup $(ARGS)
+
+lint: $(VENV)/installed-dev  ## Run ruff and mypy
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+docs: install  ## Write docs/settings.md from the code
+	$(VENV)/bin/python docs/write_settings.py
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(install) "$(TORCH)" --editable .
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(install) "$(TORCH)" --editable ".[dev]"
+	touch $@

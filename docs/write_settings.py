@@ -1,0 +1,52 @@
+"""Writes settings.md from the typed settings, so that the page cannot fall behind the code."""
+
+import json
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from metalearn.config.grid import GridSettings, Row
+from metalearn.config.profile import Profile
+from metalearn.config.settings import Experiment, Source, StageSettings, Task
+from metalearn.methods import METHODS, method_class
+
+PAGE = Path(__file__).with_name("settings.md")
+INTRODUCTION = """# Settings
+
+Written by `make docs`. Files are YAML 1.2, and their paths are relative to themselves. A file may start from another
+with `extends: FILE_OR_NAME`. On the command line, any setting is overridden as `train.shot=4` or `--train.shot=4`,
+and `finetune=null` removes a stage. An unknown setting is an error; one that belongs to another method is ignored.
+"""
+
+
+def rows(model, prefix="", inherited=None):
+    for name, field in model.model_fields.items():
+        if inherited and name in inherited.model_fields and field.default == inherited.model_fields[name].default:
+            continue
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from rows(field.annotation, f"{prefix}{name}.")
+            continue
+        shown = not (field.is_required() or field.default_factory or field.default in (None, [], {}))
+        default = json.dumps(field.default, default=str).strip('"') if shown else ""
+        yield f"| `{prefix}{name}` | {default} | {field.description} |"
+
+
+def page():
+    sections = {
+        "Experiment": rows(Experiment),
+        "Task": rows(Task),
+        "Source": rows(Source, inherited=Task),
+        "Stage: `train` and `finetune`": rows(StageSettings),
+        **{f"Method `{name}`": rows(method_class(name).Settings, inherited=StageSettings) for name in METHODS},
+        "Grid": rows(GridSettings),
+        "Grid row": rows(Row),
+        "Site profile": rows(Profile),
+    }
+    header = ["", "| Setting | Default | Meaning |", "|---|---|---|"]
+    return INTRODUCTION + "".join(
+        "\n".join([f"\n## {title}", *header, *lines, ""]) for title, lines in sections.items()
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
