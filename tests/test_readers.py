@@ -111,6 +111,8 @@ def test_a_file_of_several_languages_gives_the_tasks_own(tmp_path):
         tmp_path / "a.tsv", "language\tpremise\thypothesis\tlabel\nen\ta\tb\te\nde\tc\td\tn\n", language="de"
     )
     assert (rows_of(examples), examples.skipped) == ([["c", "d", "neutral"]], {"in another language": 1})
+    with pytest.raises(UserError, match="holds the languages de, en, and the task's is fa"):
+        read(tmp_path / "a.tsv", language="fa")
 
 
 def test_parquet(tmp_path):

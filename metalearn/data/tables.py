@@ -39,7 +39,7 @@ def read_table(path: Path, schema: Schema, layout: Layout) -> Table:
     first = next((line for line in lines if line.strip()), None)
     if first is None:
         raise UserError(f"{path} is empty")
-    if not _JSON_START.match(first):
+    if not (_JSON_START.match(first) or {".json", ".jsonl"} & set(path.suffixes[-2:])):
         return Table(path, "line", list(read_delimited(path, lines, schema, layout)))
     if first.lstrip().startswith("["):
         unit, objects = "row", list(enumerate(_parse_json(path, "".join(lines), 1), start=1))

@@ -44,10 +44,9 @@ class NLI(TaskKind):
     def read(self, path: Path, layout: Layout, language: str | None, into: Examples) -> None:
         table = read_table(path, SCHEMA, layout)
         meanings = _label_meanings(table, layout)
-        wanted = _text(language)
-        choose_language = bool(wanted) and any(_text(record.get("language")) == wanted for _, record in table.rows)
+        wanted = _language_to_keep(table, language)
         for number, record in table.rows:
-            if choose_language and _text(record["language"]) != wanted:
+            if wanted and _text(record["language"]) != wanted:
                 into.skipped["in another language"] += 1
                 continue
             label = _text(record.get("label"))
@@ -97,6 +96,15 @@ def _sentence(table: Table, number: int, value: Any) -> str:
     except UnicodeEncodeError:
         raise table.error(number, "a sentence holds half of a \\u escape pair") from None
     return text
+
+
+def _language_to_keep(table: Table, language: str | None) -> str | None:
+    held = {_text(record.get("language")) for _, record in table.rows} - {""}
+    if language is None or len(held) < 2:
+        return None
+    if _text(language) not in held:
+        raise UserError(f"{table.path} holds the languages {', '.join(sorted(held))}, and the task's is {language}")
+    return _text(language)
 
 
 def _label_meanings(table: Table, layout: Layout) -> dict[str, int | None]:
