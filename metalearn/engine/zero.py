@@ -6,6 +6,7 @@ parameter in turn; its flat partitions let Reptile reset and all-reduce them sha
 
 import logging
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -116,6 +117,7 @@ def import_deepspeed(device: torch.device) -> Any:
     import deepspeed
     from deepspeed.runtime.zero import partitioned_param_coordinator
 
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # its calls, not ours
     deepspeed.utils.logger.setLevel(logging.ERROR)
     deepspeed.ops.__compatible_ops__ = {}  # else it spends 40 s compiling an operator that we never call
     # This check of ZeRO 3 spans the world, and would hang: task groups do not step in time with each other.
