@@ -13,7 +13,7 @@ metalearn := $(VENV)/bin/python launch.py
 cluster := $(if $(CLUSTER),--cluster "$(CLUSTER)")
 install := $(VENV)/bin/pip install --quiet --no-compile
 
-.PHONY: help install demo data grid status logs cancel debug sweep sync doctor bench test lint docs
+.PHONY: help install demo data grid status logs cancel report debug sweep sync doctor bench test lint docs
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "%-8s %s\n", $$1, $$2}'
@@ -22,6 +22,7 @@ install: $(VENV)/installed  ## Build the environment
 
 demo: install  ## A small grid on a synthetic sample, in a few minutes
 	$(metalearn) grid demo $(ARGS)
+	$(metalearn) report demo $(ARGS)
 
 data: install  ## Download and tokenise what GRID needs
 	$(metalearn) data fetch "$(GRID)" $(cluster) $(ARGS)
@@ -29,11 +30,12 @@ data: install  ## Download and tokenise what GRID needs
 grid: install  ## Submit what is missing of GRID
 	$(metalearn) grid "$(GRID)" $(cluster) $(ARGS)
 
-status logs cancel sync: install
+status logs cancel report sync: install
 	@$(metalearn) $@ "$(GRID)" $(cluster) $(ARGS)
 status:  ## Show GRID's results, and what is running or failed
 logs:  ## Print the log of a failed or running stage
 cancel:  ## Stop GRID's jobs
+report:  ## Write GRID's report
 sync:  ## Send offline runs to W&B
 
 debug: GRID = demo

@@ -7,11 +7,18 @@ from metalearn.errors import UserError
 
 if TYPE_CHECKING:
     from metalearn.cluster.api import run
+    from metalearn.experiments.predictor import Predictor
     from metalearn.methods import register_method
+    from metalearn.tasks.scoring import score
 
-__all__ = ["UserError", "register_method", "run"]
+__all__ = ["Predictor", "UserError", "register_method", "run", "score"]
 
-_HOMES = {"run": "metalearn.cluster.api", "register_method": "metalearn.methods"}
+_HOMES = {
+    "Predictor": "metalearn.experiments.predictor",
+    "score": "metalearn.tasks.scoring",
+    "run": "metalearn.cluster.api",
+    "register_method": "metalearn.methods",
+}
 
 
 def __getattr__(name: str) -> Any:

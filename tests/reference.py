@@ -65,7 +65,7 @@ class Reference:
         self.model.zero_grad()
         loss.backward()
         self.losses.append(loss.item())
-        self.gradients.append({name: p.grad.clone() for name, p in self.model.named_parameters()})
+        self.gradients.append({name: p.grad.clone() for name, p in self.model.named_parameters() if p.grad is not None})
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.settings["clip"])
         for group in optimizer.param_groups:
             group["lr"] = lr

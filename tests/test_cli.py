@@ -35,7 +35,7 @@ def test_data_check(tmp_path):
 
 def test_data_fetch_lists_every_file():
     files = cli_json("data", "fetch", "sources=demo")["files"]
-    assert len(files) == len(list(SAMPLE.glob("*.tsv")))
+    assert len(files) == len([*SAMPLE.glob("*.tsv"), *SAMPLE.glob("*.jsonl")])
 
 
 @pytest.mark.parametrize(

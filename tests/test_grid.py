@@ -52,7 +52,7 @@ def test_the_paper_grid_has_every_published_figure_with_the_papers_settings():
     assert set(rows) == {f"Table 2, row {n}" for n in range(3, 26)} | {f"Table 3, row {n}" for n in range(1, 21)}
     # The authors scored 1,536 pairs, which makes most of their figures multiples of 1/1536: a check on our typing.
     assert sum(abs(round(cell.published * 15.36) / 15.36 - cell.published) < 0.00501 for cell in cells) == 91
-    chains = {cell.name: (cell.published, recipes(cell.experiments[0], "")) for cell in cells if not cell.skip}
+    chains = {cell.name: (cell.published, recipes(cell.experiments[0], "")) for cell in cells}
 
     figure, (train, finetune) = chains["ProtoNet languages=en+es+de+fr shot=8 finetune=protonet"]
     assert (figure, train.trained_on) == (89.39, ["nli-de", "nli-en", "nli-es", "nli-fr"])
@@ -61,7 +61,7 @@ def test_the_paper_grid_has_every_published_figure_with_the_papers_settings():
     assert (figure, joined.trained_on, joined.zero_shot) == (86.00, ["nli-en", "nli-fa"], False)
     table_4 = {"epochs": 2, "lr": 1e-5, "inner_steps": 3, "way": 2, "queue": 4, "temperature": 1}
     assert joined.settings.items() >= table_4.items()
-    assert sum(chain[-1].zero_shot for _, chain in chains.values()) == 4 + 8 + 8
+    assert sum(chain[-1].zero_shot for _, chain in chains.values()) == 4 + 16 + 12
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in GRIDS.glob("*.yaml")))
@@ -202,10 +202,12 @@ def test_a_local_grid_runs_what_it_can_and_reports_what_failed(base, tmp_path):
     )
     assert r"=wild\|one" in Path(base["out"], "grids/g/results.md").read_text()
 
-    (kept,) = Path(base["out"]).glob("*/model")
     dev = {stage["name"]: stage["scores"]["nli-fa"]["dev"]["accuracy"] for stage in results}
-    assert dev[kept.parent.name] == max(dev.values())
-    assert_same_weights(weights({"dir": kept.parent}), weights({"dir": tmp_path / "alone" / kept.parent.name}))
+    kept = [path.parent for path in Path(base["out"]).glob("*/model")]
+    assert max(dev[folder.name] for folder in kept) == max(dev.values())
+    assert len([folder for folder in kept if folder.name.startswith("train")]) == 1 <= len(kept) <= 2
+    for folder in kept:
+        assert_same_weights(weights({"dir": folder}), weights({"dir": tmp_path / "alone" / folder.name}))
 
 
 def test_a_local_grid_is_claimed_once_and_can_be_cancelled_stopped_and_carried_on(base, tmp_path):

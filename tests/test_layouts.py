@@ -39,20 +39,30 @@ EXPERIMENTS = {
     "reptile": {"train": REPTILE, "finetune": OPTIMISER | {"steps": 2, "batch_size": 6}},
     "queue of 5": {"train": REPTILE | {"queue": 5, "adam_state": "keep", "outer_momentum": 0.5}},
     "queue of 1": {"train": REPTILE | {"queue": 1}},
+    "with QA": {"train": REPTILE | {"tasks": ["nli-en", "qa-fa"], "shot": 1, "temperature": 9, "adam_state": "keep"}},
+    "multi-task": {"train": COMMON | {"tasks": ["nli-en", "qa-fa"], "steps": 6}, "max_rows": {"train": 40, "dev": 20}},
+    "DReCa": {"train": COMMON | {"method": "protonet", "tasks": ["nli-en"], "shot": 2, "dreca": True}},
+    "MAML": {
+        "train": COMMON | {"method": "maml", "tasks": ["nli-en", "qa-fa"], "shot": 1, "queries": 1, "inner_lr": 0.05}
+    },
     "bf16": {"precision": "bf16", "train": REPTILE | {"outer_schedule": "constant"}},
     "bf16, tiny steps": {"precision": "bf16", "train": REPTILE | {"lr": 1e-6}},
 }
-FP32 = [name for name in EXPERIMENTS if not name.startswith("bf16")]
+EXTRAS = ("with QA", "multi-task", "DReCa", "MAML")
+FP32 = [name for name in EXPERIMENTS if not name.startswith("bf16") and name not in EXTRAS]
 BF16 = [name for name in EXPERIMENTS if name.startswith("bf16")]
 # name, ranks, shards, ZeRO stage
 FP32_CASES = [
     *((name, ranks, 1, 2) for name in FP32 for ranks in (2, 3, 4)),
     *((name, 4, 2, zero) for name in ("reptile", "queue of 5", "queue of 1") for zero in (1, 2, 3)),
     *((name, 3, 3, zero) for name in ("supervised", "protonet", "serial", "reptile") for zero in (1, 3)),
+    *(("with QA", 4, 2, zero) for zero in (1, 2, 3)),
+    *(("multi-task", 2, 1, zero) for zero in (1, 3)),
+    *((name, 3, 1, 2) for name in EXTRAS),
 ]
 BF16_LAYOUTS = [(2, 1, 2), (4, 2, 1), (4, 2, 2), (4, 2, 3)]
 BF16_CASES = [(name, *layout) for name in BF16 for layout in BF16_LAYOUTS]
-RESUMED = ("supervised", "protonet", "queue of 5")
+RESUMED = ("supervised", "protonet", "queue of 5", "with QA")
 
 
 class Runs:
@@ -63,7 +73,9 @@ class Runs:
 
     def settings(self, name, out, shards=1, zero=2, **changes):
         layout = {"parallel": {"shards": shards, "zero": zero}, "max_rows": {"dev": 20}}
-        return base_settings(self.model, self.folder / out) | EXPERIMENTS[name] | layout | changes
+        if name == "DReCa":  # else every layout would take the first one's clusters
+            layout["cache"] = str(self.folder / out / "cache")
+        return base_settings(self.model, self.folder / out) | layout | EXPERIMENTS[name] | changes
 
     def alone(self, name, **changes):
         return metalearn.run(self.settings(name, "alone", **changes))["stages"]
@@ -125,7 +137,7 @@ def test_layout_gives_what_one_process_gives(runs, name, ranks, shards, zero):
     for actual, expected in zip(stages, runs.alone(name), strict=True):
         assert_same_stage(actual, expected)
     (start,) = starts(stages[0])
-    dealt = stages[0]["method"] == "reptile" and name != "serial"
+    dealt = stages[0]["method"] in ("reptile", "maml") and name != "serial"
     assert (start["groups"], start["shards"]) == ((ranks // shards, shards) if dealt else (1, ranks))
     assert start["engine"] == ("PlainEngine" if start["shards"] == 1 else "ZeroEngine")
 

@@ -39,7 +39,7 @@ def seen(monkeypatch):
 
     def recording_descend(engine, loss):
         def record(*_):
-            seen["gradients"].append(engine.gather([flat.grad for flat in engine.weights]))
+            seen["gradients"].append(engine.gather(engine.gradients))
 
         seen["losses"].append(loss.item())
         seen["tokens"] = getattr(engine.forward.stock.get_input_embeddings(), "tokens", None)

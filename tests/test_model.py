@@ -22,7 +22,7 @@ SEQUENCES = st.lists(st.lists(st.integers(0, 30), min_size=1, max_size=40), min_
 
 def packed(sequences):
     ids, zeros = np.concatenate(sequences), np.zeros(len(sequences), int)
-    return Batch(ids, np.zeros_like(ids), np.array([len(sequence) for sequence in sequences]), zeros, zeros)
+    return Batch(ids, np.zeros_like(ids), np.array([len(sequence) for sequence in sequences]), zeros)
 
 
 @pytest.mark.parametrize("model_type", ["xlm-roberta", "bert"])

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+from collections import Counter
 
 import pyarrow
 import pyarrow.parquet
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from metalearn.config.settings import Task
 from metalearn.data.examples import Examples
 from metalearn.errors import UserError
+from metalearn.tasks import task_kind
 from metalearn.tasks.nli import NLI
 
 HEADER = ["premise", "hypothesis", "label"]
@@ -25,14 +27,16 @@ ROWS = [
 def read(path, content=None, **task):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    examples, task = Examples(), Task(**task)
-    NLI().read(path, task, task.language, examples)
-    return examples
+    task = Task(**task)
+    return Examples().extend(task_kind(task.kind).read(path, task, task.language))
 
 
 def rows_of(examples):
-    labels = [NLI.labels[label] for label in examples.labels]
-    return [list(row) for row in zip(examples.first, examples.second, labels, strict=True)]
+    return [[example.first, example.second, NLI.labels[example.gold]] for example in examples.usable]
+
+
+def numbers_of(examples):
+    return [example.row for example in examples.usable]
 
 
 def as_csv(rows, **dialect):
@@ -68,7 +72,7 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_examples(tmp_path, name):
     examples = read(tmp_path / name, FORMS[name])
-    assert (rows_of(examples), examples.rows, examples.skipped) == (ROWS, [1, 2, 3], {})
+    assert (rows_of(examples), numbers_of(examples), examples.skipped) == (ROWS, [1, 2, 3], {})
 
 
 SENTENCES = st.text(" ab\",;\t\n'|\u2028س", min_size=1).map(str.strip).filter(bool)
@@ -92,7 +96,7 @@ def test_bare_quotes_never_merge_rows(tmp_path):
 def test_skipped_rows_are_counted_and_leave_gaps(tmp_path):
     rows = [["a", "b", "-"], ["a", "b", "e"], ["a", "b", ""], ["", "b", "n"], ["a", "b", "contradictory"]]
     examples = read(tmp_path / "a.tsv", as_bare_tsv([HEADER, *rows]))
-    assert (examples.labels, examples.rows) == ([0, 2], [2, 5])
+    assert ([row[2] for row in rows_of(examples)], numbers_of(examples)) == (["entailment", "contradiction"], [2, 5])
     assert examples.skipped == {"without a gold label": 2, "with an empty sentence": 1}
 
 
@@ -174,4 +178,8 @@ def test_public_files_give_their_published_counts(real_data, name):
     examples = read(real_data / name)
     assert (len(examples), examples.skipped.total()) == PUBLIC_COUNTS[name]
     if name == "farstail/Test-word.csv":
-        assert NLI().class_sizes(examples.labels) == {"entailment": 519, "neutral": 535, "contradiction": 510}
+        assert Counter(row[2] for row in rows_of(examples)) == {"entailment": 519, "neutral": 535, "contradiction": 510}
+        hard = Counter(
+            bias for example in examples.usable for bias, is_hard in example.notes["hard"].items() if is_hard
+        )
+        assert hard == {"hypothesis": 699, "overlap": 681}

@@ -19,6 +19,7 @@ from metalearn.experiments.prepare import Preparer
 from metalearn.experiments.recipe import recipes
 from metalearn.methods import METHODS
 from metalearn.methods.supervised import Supervised
+from metalearn.tasks.nli import NLI
 from tests.helpers import (
     AUXILIARY,
     ROOT,
@@ -80,7 +81,7 @@ def test_a_name_follows_the_content_of_data_and_model_and_not_their_place(base, 
 def test_the_run_folder_is_whole_and_its_config_gives_the_same_stages(two_stages):
     train, finetune = metalearn.run(two_stages)["stages"]
     folder = Path(finetune["dir"])
-    expected = ["config.yaml", "metrics.jsonl", "model", "predictions", "provenance.json", "result.json"]
+    expected = ["config.yaml", "metrics.jsonl", "model", "predictions", "provenance.json", "result.json", "stage.json"]
     assert sorted(path.name for path in folder.iterdir()) == expected
     assert not list(folder.parent.glob("*.partial"))
     assert finetune["parent"] == train["name"]
@@ -156,10 +157,10 @@ def test_close_calls_that_bf16_gets_wrong_are_settled_in_fp32(base):
     with joined_world() as world, assemble(stage, experiment, world) as training:
         corpus, fast = stage.corpus(AUXILIARY, "train"), training.scorer
         exact, trained = Scorer(fast.skeleton, world, torch.float32), training.method.model(fast)
-        trained["classifier.out_proj.bias"] -= exact.logits(trained, corpus).mean(0)  # makes many calls close
-        expected = exact.logits(trained, corpus).argmax(-1)
-        assert (fast.logits(trained, corpus).argmax(-1) != expected).any()
-        assert (fast.settled_logits(trained, corpus).argmax(-1) == expected).all()
+        trained["classifier.out_proj.bias"] -= exact.of(trained).outputs(corpus, NLI()).mean(0)  # many calls are close
+        expected = exact.of(trained).outputs(corpus, NLI()).argmax(-1)
+        assert (fast.of(trained).outputs(corpus, NLI()).argmax(-1) != expected).any()
+        assert (fast.of(trained).settled_outputs(corpus, NLI()).argmax(-1) == expected).all()
 
 
 class Frozen(Supervised):
@@ -195,6 +196,13 @@ def test_torchrun_prints_one_result(two_stages, tmp_path):
         ({"train.tasks": ["nli-enn"]}, "did you mean 'nli-en'"),
         ({"train.method": "reptil"}, "did you mean 'reptile'"),
         ({"train.shoot": 2}, "unknown setting 'train.shoot', did you mean 'shot'"),
+        ({"train.method": "protonet", "train.tasks": "qa-fa"}, "ProtoNet needs classes, and qa-fa is a qa task"),
+        ({"train.method": "protomaml", "train.tasks": "qa-fa"}, "ProtoMAML needs classes"),
+        ({"train.dreca": True, "train.tasks": "nli-en,qa-fa"}, "DReCa needs classes"),
+        ({"train.method": "protomaml", "train.order": "second"}, "train.order='second'"),
+        ({"train.method": "maml", "parallel": {"ranks": 2, "shards": 2}}, "ZeRO cannot shard"),
+        ({"train.examples_per_class": 4}, "does not train on"),
+        ({"finetune.examples_per_class": 101}, "nli-fa has 100 of entailment"),
         ({"target": None}, "Set target"),
         ({"train": None, "finetune": None}, "nothing to run"),
         ({"finetune.method": "protonet", "finetune.ce_weight": 0}, "leaves the head untrained"),

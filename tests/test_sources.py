@@ -95,8 +95,8 @@ def test_tokens_are_cached_by_content_and_tokenizer(base, tiny, tmp_path, monkey
     prepare(SAMPLE / "en.dev.tsv", tiny())
     tokens = prepare(shutil.copy(SAMPLE / "en.dev.tsv", tmp_path), shutil.copytree(tiny(), tmp_path / "copy"))
     assert len(written) == 1
-    assert isinstance(tokens.ids.base, np.memmap)
-    assert prepare(SAMPLE / "en.dev.tsv", tiny("bert")).types.any()
+    assert isinstance(tokens.array("ids").base, np.memmap)
+    assert prepare(SAMPLE / "en.dev.tsv", tiny("bert")).array("types").any()
     assert len(written) == 2
 
 

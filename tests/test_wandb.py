@@ -98,7 +98,7 @@ def test_a_grid_is_a_group_with_a_summary_and_sends_no_example_text(server, expe
     rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
     expected = [(cell["labels"]["languages"], cell["test"]) for cell in cli_json("status", config)["cells"]]
     assert [(row["languages"], row["test"]) for row in rows] == expected
-    assert sum(content.startswith(b"\x89PNG") for content in server.uploads.values()) == 2
+    assert sum(content.startswith(b"\x89PNG") for content in server.uploads.values()) == 2  # dev and test
     sent = b"".join(server.received)
     assert not any(row["premise"].encode() in sent for row in sample_rows("nli-en") + sample_rows("nli-de"))
     key = server.variables["WANDB_API_KEY"].encode()

@@ -13,7 +13,7 @@ def write_model(folder, model_type="xlm-roberta"):
     from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast
 
     splitter = pre_tokenizers.Whitespace()
-    text = " ".join(path.read_text(encoding="utf-8") for path in SAMPLE.glob("*.tsv"))
+    text = " ".join(path.read_text(encoding="utf-8") for path in SAMPLE.glob("*.tsv")) + " کجاست ؟"
     words = sorted({word for word, _ in splitter.pre_tokenize_str(text)})
     vocabulary = ["<s>", "<pad>", "</s>", "<unk>", *words, *(f"unused{n}" for n in range(40))]
     backend = Tokenizer(models.WordLevel({word: n for n, word in enumerate(vocabulary)}, unk_token="<unk>"))

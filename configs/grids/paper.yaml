@@ -6,8 +6,13 @@ sources: paper
 target: nli-fa
 dropout: 0.1
 max_length: 128
-keep_models: final
+qa_max_length: 384
 axes: {seed: [0]}
+
+published_with: paper
+quoted:  # the paper takes these from FarsTail's authors
+  - {name: Translate-Source, figure: 78.13, citation: "Table 2, row 1"}
+  - {name: mBERT, figure: 83.38, citation: "Table 2, row 2"}
 
 rows:
   - name: ParsBERT
@@ -75,7 +80,6 @@ rows:
       "Table 2, row 17": [71.22, 88.02, 87.76]
 
   - name: Reptile with QA
-    skip: metalearn has no QA tasks yet
     settings: *reptile
     axes:
       languages: [[qa-fa], [nli-en, qa-fa]]
@@ -138,8 +142,7 @@ rows:
       "Table 3, row 16": [86.78, 87.24]
 
   - name: ProtoNet with DReCa
-    skip: metalearn has no DReCa yet
-    settings: {train: *protonet}
+    settings: {train: {<<: *protonet, dreca: {clusters: 2}}}
     axes:
       languages: *languages
       shot: [8, 16]

@@ -1,10 +1,12 @@
-"""Writes the synthetic NLI sample beside this file. Its phrases are model-written and its labels follow by rule.
+"""Writes the synthetic sample beside this file. Its phrases are model-written and its labels follow by rule.
 
 A premise says that someone does something somewhere. Leaving out the place gives an entailment, denying the
 deed a contradiction, and adding a companion a neutral pair. No premise is in two splits, in any language.
+A QA passage is a few such premises, and its question asks where someone is, who may not be in it.
 """
 
 import itertools
+import json
 import random
 from pathlib import Path
 
@@ -64,6 +66,18 @@ def rows(language, scenes, rng):
         yield premise, sentence(language, person, does_not, *maybe_place), "contradiction"
 
 
+def questions(count, rng):
+    people, deeds, places, _ = (phrases.split("|") for phrases in PHRASES["fa"])
+    for _ in range(count):
+        asked, passage, answers = rng.choice(people), "", []
+        for person in rng.sample(people, rng.randint(3, 5)):
+            place = rng.choice(places)
+            if person == asked:
+                answers.append([len(passage) + len(person) + 1, place])
+            passage += sentence("fa", person, rng.choice(deeds).partition("/")[0], place) + " "
+        yield {"question": f"{asked} کجاست؟", "passage": passage.strip(), "answers": answers}
+
+
 def main():
     rng = random.Random(0)
     scenes = list(itertools.product(range(6), range(6), range(5)))
@@ -72,6 +86,9 @@ def main():
         if split != "test" or language == "fa":
             lines = ["premise\thypothesis\tlabel", *map("\t".join, rows(language, scenes[part], rng))]
             Path(__file__).with_name(f"{language}.{split}.tsv").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    for split, count in (("train", 150), ("dev", 40)):
+        lines = [json.dumps(question, ensure_ascii=False) + "\n" for question in questions(count, rng)]
+        Path(__file__).with_name(f"fa.qa-{split}.jsonl").write_text("".join(lines), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -61,3 +61,14 @@ nli-zh:
   train: {<<: *xnli, config: zh, split: train, stand_in: xnli/train-zh.tsv}
   dev: {<<: *xnli, config: zh, split: validation, stand_in: xnli/dev-zh.tsv}
   test: {<<: *xnli, config: zh, split: test, stand_in: xnli/test-zh.tsv}
+
+# PersianQA: Ayoubi and Davoodeh 2021, GPL-3.0. It has no dev set, so its test set is the one that models are chosen on.
+qa-fa:
+  kind: qa
+  language: fa
+  train:
+    url: https://raw.githubusercontent.com/sajjjadayobi/PersianQA/ba4806eb7894b1e78e214e16e7e717840c129450/dataset/pqa_train.json
+    stand_in: persianqa/pqa_train.json
+  dev:
+    url: https://raw.githubusercontent.com/sajjjadayobi/PersianQA/ba4806eb7894b1e78e214e16e7e717840c129450/dataset/pqa_test.json
+    stand_in: persianqa/pqa_test.json

@@ -18,3 +18,14 @@ nli-ar: {train: [{<<: *xnli, config: ar, stand_in: xnli/test-ar.tsv}], test: nul
 nli-tr: {train: [{<<: *xnli, config: tr, stand_in: xnli/test-tr.tsv}], test: null}
 nli-ur: {train: [{<<: *xnli, config: ur, stand_in: xnli/test-ur.tsv}], test: null}
 nli-zh: {train: [{<<: *xnli, config: zh, stand_in: xnli/test-zh.tsv}], test: null}
+
+# PersianQA's test set, with ParsiNLU's reading comprehension: Khashabi et al. 2021, CC BY-NC-SA 4.0.
+qa-fa:
+  train:
+    - url: https://raw.githubusercontent.com/sajjjadayobi/PersianQA/ba4806eb7894b1e78e214e16e7e717840c129450/dataset/pqa_test.json
+      stand_in: persianqa/pqa_test.json
+    - url: https://raw.githubusercontent.com/persiannlp/parsinlu/a3b08d0b93ca84e0017e2f490a2aa3ab36c79885/data/reading_comprehension/train.jsonl
+      stand_in: parsinlu/reading_comprehension/train.jsonl
+  dev:
+    url: https://raw.githubusercontent.com/persiannlp/parsinlu/a3b08d0b93ca84e0017e2f490a2aa3ab36c79885/data/reading_comprehension/dev.jsonl
+    stand_in: parsinlu/reading_comprehension/dev.jsonl

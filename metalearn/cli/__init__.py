@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from metalearn.cli import bench, data, doctor, follow, grid, run, tracking
+from metalearn.cli import bench, data, doctor, follow, grid, results, run, tracking, use
 from metalearn.cli.common import TAKES_SETTINGS
 from metalearn.errors import EXIT_INTERRUPTED, Interrupted, UserError
 from metalearn.messages import show_messages
@@ -24,6 +24,11 @@ for command in (
     follow.status,
     follow.logs,
     follow.cancel,
+    results.report,
+    results.analyze,
+    results.clusters,
+    use.predict,
+    use.score,
     tracking.sweep,
     tracking.sync,
     bench.bench,

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from metalearn.cli.common import TAKES_SETTINGS, Cluster, Json, Overrides, emit, name_and_settings, table
+from metalearn.cli.common import TAKES_SETTINGS, Cluster, Json, Overrides, emit, name_and_settings, table, task_for_file
 
 app = typer.Typer(help="Download data, or see what a file holds.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -31,7 +31,7 @@ def fetch(
 
         grid = load_grid(config, overrides, profile)
         cells, runtime = grid.cells(), grid.runtime
-        recipes = [planned.recipe for planned in plan_cells(grid.name, cells, cells, runtime, False).stages.values()]
+        recipes = [planned.recipe for planned in plan_cells(grid, cells, cells, False).stages.values()]
         needed = [(name, split, recipe.tasks[name]) for recipe in recipes for name, split in recipe.splits]
     else:
         runtime = experiment = load_experiment({}, overrides, site_settings(profile))
@@ -51,20 +51,21 @@ def check(file: Path, overrides: Overrides = None, as_json: Json = False) -> Non
 
     It takes a task's settings: kind, language, columns, labels and quoting.
     """
-    from metalearn.config.documents import validate
-    from metalearn.config.overrides import nested, parse_overrides
-    from metalearn.config.settings import Task
     from metalearn.data.examples import Examples
     from metalearn.tasks import task_kind
 
-    task = validate(Task, nested(parse_overrides(overrides or [])), str(file))
-    kind, examples = task_kind(task.kind), Examples()
-    kind.read(file, task, task.language, examples)
-    labels = kind.class_sizes(examples.labels)
+    task = task_for_file(file, overrides)
+    kind = task_kind(task.kind)
+    examples = Examples().extend(kind.read(file, task, task.language))
+    if kind.labels:
+        labels = {name: sum(example.gold == n for example in examples.usable) for n, name in enumerate(kind.labels)}
+    else:
+        answerable = sum(bool(example.gold) for example in examples.usable)
+        labels = {"answerable": answerable, "unanswerable": len(examples) - answerable}
     lines = [f"{len(examples):,} usable rows: " + ", ".join(f"{count:,} {name}" for name, count in labels.items())]
     if examples.skipped:
         lines.append(f"Skipped: {examples.skipped_summary()}")
-    if examples:
-        lines.append(f"First row ({kind.labels[examples.labels[0]]}):\n  {examples.first[0]}\n  {examples.second[0]}")
+    for first in examples.usable[:1]:
+        lines.append(f"First row ({kind.stated_gold(first)}):\n  {first.first[:300]}\n  {first.second[:300]}")
     counts = {"rows": len(examples), "skipped": examples.skipped.total(), "labels": labels}
     emit({"kind": task.kind, **counts, "skipped_by_reason": examples.skipped}, "\n".join(lines), as_json)

@@ -33,11 +33,8 @@ def grid(
     launch.go()
     manifest = launch.manifest
     counts = {"cells": len(launch.chosen), "stages": len(launch.statuses), "to_run": len(launch.to_run)}
-    skipped = sum(cell.skip is not None for cell in launch.chosen)
-    report = {"grid": manifest.name, "dir": str(manifest.folder), **counts, "skipped_cells": skipped}
-    line = "{cells} cells, {stages} stages, {to_run} to run".format(**counts) + (
-        f"; {skipped} cells skipped" * bool(skipped)
-    )
+    report = {"grid": manifest.name, "dir": str(manifest.folder), **counts}
+    line = "{cells} cells, {stages} stages, {to_run} to run".format(**counts)
     if dry_run:
         emit(report | {"disk": vars(launch.disk), "scripts": launch.scripts}, f"{_preview(launch)}\n\n{line}", as_json)
     elif profile:
@@ -55,9 +52,7 @@ def grid(
 def _preview(launch: "Launch") -> str:
     chosen, parents = {cell.name for cell in launch.chosen}, launch.plan.parents
     cells = [
-        (cell.name, cell.published or "", f"skipped: {cell.skip}" if cell.skip else " ".join(cell.stages))
-        for cell in launch.plan.cells
-        if cell.name in chosen
+        (cell.name, cell.published or "", " ".join(cell.stages)) for cell in launch.plan.cells if cell.name in chosen
     ]
     stages = [(name, parents[name] or "", status.state) for name, status in launch.statuses.items()]
     scripts = [f"# ---- batch script {number} ----\n{script}" for number, script in enumerate(launch.scripts, start=1)]
@@ -73,9 +68,7 @@ def debug(name: GridName, overrides: Overrides = None, only: Only = None, as_jso
 
     alone = {"parallel.ranks": 1, "parallel.shards": 1, "wandb.mode": "disabled"}
     loaded = load_grid(name, parse_overrides(overrides or []) | alone)
-    cell = next((cell for cell in select(loaded.cells(), only or ()) if not cell.skip), None)
-    if cell is None:
-        raise UserError("every matching cell is skipped")
+    cell = select(loaded.cells(), only or ())[0]
     typer.echo(f"Cell: {cell.name}", err=True)
     # A new folder each time: a finished stage must run all the same, and a debugged one must not enter the grid.
     out = loaded.runtime.out / "debug" / time.strftime("%Y%m%d-%H%M%S")

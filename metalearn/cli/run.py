@@ -24,7 +24,7 @@ def describe_stages(stages: list[dict[str, Any]]) -> str:
     if waiting := [f"{stage['name']}: {stage['state']}" for stage in stages if stage.get("state", "done") != "done"]:
         return "\n".join([*waiting, "Follow it with `metalearn status`."])
     rows = [
-        (stage["name"], task, split, scores["n"], _metrics(scores), _remark(stage, task))
+        (stage["name"], task, split, scores["n"], describe_metrics(scores), _remark(stage, task))
         for stage in stages
         for task, splits in stage["scores"].items()
         for split, scores in splits.items()
@@ -32,7 +32,7 @@ def describe_stages(stages: list[dict[str, Any]]) -> str:
     return f"{table(['stage', 'task', 'split', 'n', 'score', ''], rows)}\n\nResults and model: {stages[-1]['dir']}"
 
 
-def _metrics(scores: dict[str, float]) -> str:
+def describe_metrics(scores: dict[str, float]) -> str:
     return ", ".join(f"{name} {value:.2f}" for name, value in scores.items() if name != "n")
 
 

@@ -50,12 +50,11 @@ class Launch:
         cells = grid.cells()
         chosen = select(cells, self.only)
         self._check_layouts({experiment.parallel.ranks for cell in chosen for experiment in cell.experiments})
-        self.chosen, self.plan = chosen, plan_cells(grid.name, cells, chosen, grid.runtime, self.dry_run)
+        self.chosen, self.plan = chosen, plan_cells(grid, cells, chosen, self.dry_run)
         parents = {name: planned.parent for name, planned in self.plan.stages.items()}
+        quoted = [figure.model_dump() for figure in grid.settings.quoted]
         wandb = grid.runtime.wandb.model_dump()
-        self.manifest = Manifest(
-            out, grid.name, self.plan.cells, parents, grid.overridden, grid.settings.keep_models, wandb
-        )
+        self.manifest = Manifest(out, grid.name, self.plan.cells, parents, quoted, grid.settings.keep_models, wandb)
         if self.dry_run:
             self._decide()
             if self.profile:

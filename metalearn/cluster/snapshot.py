@@ -10,8 +10,10 @@ from metalearn.files import digest, file_digest, publishing
 
 def _files() -> dict[Path, Path]:
     """Source files and built-in settings, by their place in a snapshot. Nothing else that lies about is copied."""
-    code = {path.relative_to(PACKAGE): path for path in PACKAGE.rglob("*.py")}
-    built_in = [path for pattern in ("*.yaml", "*.tsv") for path in (BUILT_IN_ROOT / "configs").rglob(pattern)]
+    code = {path.relative_to(PACKAGE): path for pattern in ("*.py", "*.html") for path in PACKAGE.rglob(pattern)}
+    built_in = [
+        path for pattern in ("*.yaml", "*.tsv", "*.jsonl") for path in (BUILT_IN_ROOT / "configs").rglob(pattern)
+    ]
     return code | {path.relative_to(BUILT_IN_ROOT): path for path in built_in}
 
 

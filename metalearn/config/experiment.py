@@ -42,6 +42,10 @@ def resolve(settings: Mapping[str, Any], folder: Path, seen: tuple[Path, ...] = 
         if isinstance(document.get(key), str | Path):
             path = _absolute(document[key], folder)
             document[key] = path if is_there(Path(path)) else str(document[key])
+    for role in ("train", "finetune"):
+        match document.get(role):
+            case {"dreca": {"model": str(model)}} if Path(_absolute(model, folder)).is_dir():
+                document = merge(document, {role: {"dreca": {"model": _absolute(model, folder)}}})
     if isinstance(document.get("tasks"), dict):
         document["tasks"] = {name: _anchor_task(task, folder) for name, task in document["tasks"].items()}
     parent = document.pop("extends", None)

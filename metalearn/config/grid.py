@@ -12,14 +12,13 @@ from metalearn.config.documents import EXPERIMENTS, GRIDS, Document, locate, rea
 from metalearn.config.experiment import resolve
 from metalearn.config.overrides import merge
 from metalearn.config.profile import Profile, site_settings
-from metalearn.config.settings import Experiment, Runtime, Settings
+from metalearn.config.settings import Experiment, Settings
 from metalearn.errors import UserError, suggestion
 
 MAX_EXPERIMENTS = 20_000
 KeepModels = Literal["all", "final", "best", "none"]
 Axes = dict[str, list[Any] | dict[str | int, dict[str, Any] | None]]
 _STAGES = ("train", "finetune")
-_UNEXPERIMENTAL = {*Runtime.model_fields, "axes", "keep_models", "seed"}
 
 
 class Row(Settings):
@@ -31,8 +30,12 @@ class Row(Settings):
     """The row's own axes. Of the grid's, it takes only `seed`."""
     published: dict[str, list[float]] = {}
     """Published figures, in the order of the row's cells, under the place where they stand."""
-    skip: str | None = None
-    """Why the row is listed and not run."""
+
+
+class Quoted(Settings):
+    name: str
+    figure: float
+    citation: str
 
 
 class GridSettings(Settings):
@@ -40,8 +43,12 @@ class GridSettings(Settings):
     """Each axis is a setting with a list of values, or any name with a map from labels to settings."""
     rows: list[Row] = []
     """Further cells."""
+    quoted: list[Quoted] = []
+    """Figures from elsewhere to show in the report, each with its `name`, `figure` and `citation`."""
+    published_with: str | None = None
+    """The built-in grid that has the settings of the published figures. Cells that differ from it are marked."""
     keep_models: KeepModels = "all"
-    """all; final, those that no stage starts from; best, the one best on the target's dev set; or none."""
+    """all; final, those that no stage starts from; best, the best on the target's dev set with its parent; or none."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,6 @@ class Cell:
     experiments: list[Experiment]
     published: float | None = None
     citation: str | None = None
-    skip: str | None = None
 
     @property
     def name(self) -> str:
@@ -67,7 +73,6 @@ class Grid:
     def __init__(self, name: str, document: Document, folder: Path, overrides: Document, profile: Profile | None):
         self.name, self._folder = name, folder
         own, last = _take_grid_settings(document), resolve(overrides, Path.cwd())
-        self.overridden = sorted(key for key in overrides if key.split(".")[0] not in _UNEXPERIMENTAL)
         own = merge(own, _take_grid_settings(last))
         self.settings = validate(GridSettings, own, name)
         self._base, self._last = resolve(document, folder), merge(site_settings(profile), last)
@@ -98,8 +103,8 @@ class Grid:
             documents = [self._combine([*layers, seed]) for seed in seeds]
             if len(combinations) == 1 or any(documents[0][stage] is not None for stage in _STAGES):
                 origin = f"{self.name}, cell {cell_name(labels)}"
-                experiments = [] if row.skip else [validate(Experiment, document, origin) for document in documents]
-                yield Cell(labels, experiments, figure, place, row.skip)
+                experiments = [validate(Experiment, document, origin) for document in documents]
+                yield Cell(labels, experiments, figure, place)
 
     def _choices(self, axis: str, values: list[Any] | dict[Any, Any]) -> list[tuple[str, Document]]:
         if not values:

@@ -113,7 +113,7 @@ class Task(Layout):
     """A data set. Its `columns`, `labels` and `quoting` hold for each source that states none."""
 
     kind: str = "nli"
-    """The kind of task."""
+    """nli or qa."""
     language: str | None = None
     """The language's code. From a file whose `language` column has several, only this one is read."""
     train: Sources = []
@@ -138,11 +138,13 @@ class StageSettings(Settings):
     """What `train` and `finetune` take, whatever the method."""
 
     method: str = "supervised"
-    """supervised, reptile, protonet, or one that you registered."""
+    """supervised, reptile, protonet, maml, protomaml, or one that you registered."""
     tasks: TaskNames = []
     """The tasks to train on. `finetune` defaults to the target."""
     add_target: bool = False
     """Add the target to `tasks`."""
+    examples_per_class: PositiveInt | None = None
+    """Train on only this many of the target's examples of each class (for QA, questions). The seed picks them."""
     steps: NonNegativeInt | None = None
     """The stage's length. 0 only scores the model."""
     epochs: PositiveFloat | None = None
@@ -239,7 +241,16 @@ class Runtime(Settings):
         return self.model_copy(update={"parallel": self.parallel.model_copy(update={"ranks": ranks})})
 
 
-class Experiment(Runtime):
+class Lengths(Settings):
+    max_length: Annotated[int, Field(ge=8)] = 128
+    """Tokens kept of each NLI pair."""
+    qa_max_length: Annotated[int, Field(ge=16)] = 384
+    """Tokens in each QA window. The question may take a sixth of them."""
+    qa_overlap: NonNegativeInt = 128
+    """Passage tokens that one window shares with the next, up to half of those in it."""
+
+
+class Experiment(Lengths, Runtime):
     model: str = "FacebookAI/xlm-roberta-base"
     """A folder, or a hub name with an optional `@revision`."""
     seed: NonNegativeInt = 0
@@ -260,8 +271,6 @@ class Experiment(Runtime):
     """auto is bf16 where the hardware has it, else fp32. Master weights are always fp32."""
     dropout: Fraction = 0.1
     """The rate of every dropout in the model."""
-    max_length: Annotated[int, Field(ge=8)] = 128
-    """Tokens kept of each pair."""
     max_rows: MaxRows = MaxRows()
 
     def runtime(self) -> Runtime:

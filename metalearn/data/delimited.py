@@ -2,12 +2,14 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from metalearn.config.settings import Layout
 from metalearn.data.schema import Schema
+from metalearn.data.text import Lines
 from metalearn.errors import UserError
 
 _DELIMITERS = "\t,;|"
@@ -17,22 +19,22 @@ _QUOTED_FIELD = re.compile(r'"[^"]*(?:""[^"]*)*"')
 csv.field_size_limit(2**30)
 
 
-def read_delimited(
-    path: Path, lines: list[str], schema: Schema, layout: Layout
-) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_delimited(lines: Lines, schema: Schema, layout: Layout) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each row's first line number and fields."""
+    path, top = lines.path, list(islice(lines, 50))
     numbered = {field: column - 1 for field, column in layout.columns.items() if isinstance(column, int)}
-    found = None if numbered else _find_header(lines, schema)
+    found = None if numbered else _find_header(top, schema)
     if found:
         start, delimiter, header = found
         width, positions = len(header), schema.positions(header, path)
     else:
-        start, (delimiter, width) = 0, _shape_without_header(lines)
+        start, (delimiter, width) = 0, _shape_without_header(top)
         positions = _positions_without_header(path, width, schema, numbered)
-    body = lines[start:]
-    quoted = _is_quoted(body, delimiter, width) if layout.quoting == "auto" else layout.quoting == "csv"
+    quoted = layout.quoting == "csv"
+    if layout.quoting == "auto":
+        quoted = _is_quoted(islice(lines, start, None), delimiter, width)
     needed = max(positions.values()) + 1
-    for line, cells in _rows(path, body, start, delimiter, quoted):
+    for line, cells in _rows(path, islice(lines, start, None), start, delimiter, quoted):
         if not any(cell.strip() for cell in cells):
             continue
         if len(cells) < needed or any(cell.strip() for cell in cells[width:]):
@@ -54,16 +56,16 @@ def _find_header(lines: list[str], schema: Schema) -> tuple[int, str, list[str]]
 
 def _shape_without_header(lines: list[str]) -> tuple[str, int]:
     """The delimiter that cuts most of the first lines into equally many columns, and that number."""
-    sample = [line for line in lines[:50] if line.strip()]
+    sample = [line for line in lines if line.strip()]
     shapes = [(delimiter, len(_cells(line, delimiter))) for delimiter in _DELIMITERS for line in sample]
     shapes += [("\t", line.count("\t") + 1) for line in sample]  # a bare quote can hide tabs
     return max((shape for shape in shapes if shape[1] > 1), key=shapes.count, default=("\t", 1))
 
 
 def _positions_without_header(path: Path, width: int, schema: Schema, numbered: dict[str, int]) -> dict[str, int]:
-    usual = {field: position for position, field in enumerate(schema.required)}
+    usual = {field: position for position, field in enumerate(schema.order)}
     if numbered:
-        return usual | numbered
+        return {field: usual[field] for field in schema.required} | numbered
     if width in (len(usual), len(usual) - 1):  # a test set may come without its labels
         return {field: position for field, position in usual.items() if position < width}
     example = ", ".join(f"{field}: {position + 1}" for field, position in usual.items())
@@ -73,15 +75,21 @@ def _positions_without_header(path: Path, width: int, schema: Schema, numbered: 
     )
 
 
-def _is_quoted(lines: list[str], delimiter: str, width: int) -> bool:
+def _is_quoted(lines: Iterable[str], delimiter: str, width: int) -> bool:
     """Whether `"` is CSV quoting. Read as that, a bare quote could swallow the rows after it."""
-    rows = [line.rstrip("\r\n").split(delimiter) for line in lines if '"' in line]
-    if any(len(cells) != width for cells in rows):
-        return True
-    return all(_QUOTED_FIELD.fullmatch(cell.strip()) for cells in rows for cell in cells if '"' in cell)
+    well_formed = True
+    for line in lines:
+        if '"' in line:
+            cells = line.rstrip("\r\n").split(delimiter)
+            if len(cells) != width:
+                return True
+            well_formed &= all(_QUOTED_FIELD.fullmatch(cell.strip()) for cell in cells if '"' in cell)
+    return well_formed
 
 
-def _rows(path: Path, lines: list[str], start: int, delimiter: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+def _rows(
+    path: Path, lines: Iterable[str], start: int, delimiter: str, quoted: bool
+) -> Iterator[tuple[int, list[str]]]:
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True)
     line = start + 1

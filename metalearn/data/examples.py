@@ -1,27 +1,43 @@
-"""Labelled examples as text, before tokenising."""
+"""Examples as text, before tokenising."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(slots=True)
+class Example:
+    first: str
+    second: str
+    gold: Any = None
+    """In the task kind's own terms. None where the file gives none, or it was not asked for."""
+    notes: dict[str, Any] | None = None
+    """What goes with the example into its predictions, like an id."""
+    skip: str | None = None
+    """Why it cannot be trained or scored on."""
+    row: int = 0
+    """Its place among the data rows that were read, from 1."""
 
 
 @dataclass
 class Examples:
-    first: list[str] = field(default_factory=list)
-    second: list[str] = field(default_factory=list)
-    labels: list[int] = field(default_factory=list)
-    rows: list[int] = field(default_factory=list)
-    """Each example's place among the data rows that were read, from 1. Skipped rows leave gaps."""
+    usable: list[Example] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
     """Rows left out, by reason."""
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.usable)
 
-    def add(self, first: str, second: str, label: int) -> None:
-        self.first.append(first)
-        self.second.append(second)
-        self.labels.append(label)
-        self.rows.append(len(self) + self.skipped.total())
+    def extend(self, examples: Iterable[Example]) -> "Examples":
+        """Add a file's examples, numbering them on from those already here."""
+        for row, example in enumerate(examples, start=len(self) + self.skipped.total() + 1):
+            example.row = row
+            if example.skip:
+                self.skipped[example.skip] += 1
+            else:
+                self.usable.append(example)
+        return self
 
     def skipped_summary(self) -> str:
         return ", ".join(f"{count:,} {reason}" for reason, count in self.skipped.items())

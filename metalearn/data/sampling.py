@@ -13,6 +13,7 @@ class Purpose(IntEnum):
     EXAMPLES = 2
     DROPOUT = 3
     PROTOTYPES = 4
+    LABELLED = 5
 
 
 def generator(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:

@@ -1,9 +1,10 @@
 """Which column of a table holds which field."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from metalearn.errors import UserError, suggestion
 
@@ -16,13 +17,22 @@ def _plain(name: str) -> str:
 class Schema:
     names: Mapping[str, Sequence[str]]
     """Each field's usual column names, best first."""
-    required: Sequence[str]
+    order: Sequence[str]
     """The fields of a labelled example, in the order that a file without a header has them."""
+    required: Sequence[str]
+    unpack: Callable[[Any, Path], list[tuple[str, Any]] | None] = lambda value, path: None
+    """The rows of a nested JSON document, with their places, or None if the value is no such document."""
+
+    def requiring(self, fields: Sequence[str]) -> "Schema":
+        return replace(self, required=fields)
 
     def renamed(self, columns: Mapping[str, str | int], path: Path) -> "Schema":
         for field in columns.keys() - self.names.keys():
             raise UserError(f"{path}: unknown field '{field}' in columns, {suggestion(field, self.names)}")
-        return Schema({**self.names, **{field: [str(name)] for field, name in columns.items()}}, self.required)
+        return replace(self, names={**self.names, **{field: [str(name)] for field, name in columns.items()}})
+
+    def columns(self, header: Sequence[str], path: Path) -> dict[str, str]:
+        return {field: header[position] for field, position in self.positions(header, path).items()}
 
     def is_header(self, cells: Sequence[str]) -> bool:
         found = set(map(_plain, cells))

@@ -1,66 +1,93 @@
 """Tokenised examples in memory-mapped files, which ranks and jobs share."""
 
+import copy
+import functools
 import hashlib
-import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
-from metalearn.data.examples import Examples
 from metalearn.files import publishing
 
 FORMAT = 1
-_CHUNK = 8192
-
-Tokenize = Callable[[list[str], list[str]], Mapping[str, Sequence[Sequence[int]]]]
+_PER_SEQUENCE = ("lengths", "classes", "targets", "rows")
 
 
-def write_store(folder: Path, examples: Examples, tokenize: Tokenize) -> None:
-    ids, types, lengths = [], [], [0]
-    for start in range(0, len(examples), _CHUNK):
-        encoded = tokenize(examples.first[start : start + _CHUNK], examples.second[start : start + _CHUNK])
-        lengths += map(len, encoded["input_ids"])
-        ids.append(np.fromiter(itertools.chain.from_iterable(encoded["input_ids"]), np.int32))
-        if "token_type_ids" in encoded:
-            types.append(np.fromiter(itertools.chain.from_iterable(encoded["token_type_ids"]), np.uint8))
-    tokens = np.concatenate(ids)
-    arrays: dict[str, np.ndarray] = {
-        "ids": tokens,
-        "types": np.concatenate(types) if types else np.zeros(len(tokens), np.uint8),
-        "offsets": np.cumsum(lengths),
-        "labels": np.array(examples.labels),
-        "rows": np.array(examples.rows),
-        "vocabulary": np.flatnonzero(np.bincount(tokens)),
-    }
-    content = hashlib.sha256()
+@dataclass(frozen=True)
+class Encoded:
+    """Sequences laid end to end. An example is one sequence, or several windows that share its row."""
+
+    arrays: dict[str, np.ndarray]
+    """For each token: ids, types, and any of the kind's own. For each sequence: lengths, classes, targets, rows."""
+    notes: dict[int, dict[str, Any]]
+    """By row: whatever else decoding and scoring need."""
+
+    @classmethod
+    def joined(cls, parts: Iterable[Self]) -> Self:
+        listed = list(parts)
+        arrays = {name: np.concatenate([part.arrays[name] for part in listed]) for name in listed[0].arrays}
+        return cls(arrays, {row: note for part in listed for row, note in part.notes.items()})
+
+
+def write_store(folder: Path, encoded: Encoded, skipped: Mapping[str, int]) -> None:
+    notes = json.dumps(encoded.notes)
+    content = hashlib.sha256(notes.encode())
     with publishing(folder) as scratch:
         scratch.mkdir()
-        for name, array in arrays.items():
+        for name, array in (
+            encoded.arrays | {"vocabulary": np.flatnonzero(np.bincount(encoded.arrays["ids"]))}
+        ).items():
             np.save(scratch / f"{name}.npy", array)
-            content.update(array.data)
-        facts = {"format": FORMAT, "digest": content.hexdigest(), "skipped": examples.skipped}
+            content.update(array.tobytes())
+        (scratch / "notes.json").write_text(notes)
+        facts = {"format": FORMAT, "digest": content.hexdigest(), "skipped": skipped}
         (scratch / "store.json").write_text(json.dumps(facts))
 
 
+def store_facts(folder: Path) -> dict[str, Any]:
+    """A store's `digest`, and the rows that were `skipped`."""
+    return json.loads((folder / "store.json").read_text())
+
+
 class TokenStore:
-    """One split of one task, or a fixed random subset of it when it has more than `max_rows`."""
+    """One split of one task."""
 
-    def __init__(self, folder: Path, max_rows: int | None = None) -> None:
-        def load(name: str) -> np.ndarray:
-            return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
+    def __init__(self, array: Callable[[str], np.ndarray], notes: Callable[[], dict[int, dict[str, Any]]]) -> None:
+        self.array, self.notes = functools.cache(array), functools.cache(notes)
+        self.lengths, self.classes, self.targets, self.rows = map(self.array, _PER_SEQUENCE)
+        self.starts = self.lengths.cumsum() - self.lengths
 
-        facts = json.loads((folder / "store.json").read_text())
-        self.digest: str = facts["digest"]
-        self.skipped: dict[str, int] = facts["skipped"]
-        self.ids, self.types, self.vocabulary = load("ids"), load("types"), load("vocabulary")
-        offsets = load("offsets")
-        kept: slice | np.ndarray = slice(None)
-        if max_rows is not None and max_rows < len(offsets) - 1:
-            kept = np.sort(np.random.default_rng(0).permutation(len(offsets) - 1)[:max_rows])
-        self.starts, self.lengths = offsets[:-1][kept], np.diff(offsets)[kept]
-        self.labels, self.rows = load("labels")[kept], load("rows")[kept]
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        return cls(
+            lambda name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")),
+            lambda: {int(row): note for row, note in json.loads((folder / "notes.json").read_text()).items()},
+        )
+
+    @classmethod
+    def in_memory(cls, encoded: Encoded) -> Self:
+        return cls(encoded.arrays.__getitem__, lambda: encoded.notes)
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.lengths)
+
+    def at_most(self, count: int | None) -> Self:
+        """A random subset of the examples, the same for every seed."""
+        if count is None:
+            return self
+        return self._of_rows(np.random.default_rng(0).permutation(np.unique(self.rows))[:count])
+
+    def per_class(self, count: int, random: np.random.Generator) -> Self:
+        """`count` examples of each class. With the same generator, a larger count adds to a smaller one's."""
+        pools = [np.unique(self.rows[self.classes == label]) for label in np.unique(self.classes)]
+        return self._of_rows(np.concatenate([random.permutation(pool)[:count] for pool in pools]))
+
+    def _of_rows(self, rows: np.ndarray) -> Self:
+        subset, kept = copy.copy(self), np.isin(self.rows, rows)
+        for name in (*_PER_SEQUENCE, "starts"):
+            setattr(subset, name, getattr(self, name)[kept])
+        return subset

@@ -1,100 +1,91 @@
-"""Named fields from a TSV, CSV, JSON Lines or Parquet file."""
+"""Named fields from a TSV, CSV, JSON Lines or Parquet file, streamed a row at a time."""
 
-import gzip
+import functools
+import itertools
 import json
 import re
-import zlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from metalearn.config.settings import Layout
 from metalearn.data.delimited import read_delimited
 from metalearn.data.schema import Schema
+from metalearn.data.text import Lines
 from metalearn.errors import UserError
 
 Record = dict[str, Any]
 _JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|\]|$))')
+_OBJECTS_THAT_SHOW_THE_KEYS = 100
 
 
-@dataclass(frozen=True)
 class Table:
-    path: Path
-    unit: str
-    """What the numbers in `rows` count: lines of text, or rows."""
-    rows: list[tuple[int, Record]]
-    label_names: list[str] | None = None
-    """The meaning of integer labels, where the file records it."""
+    """Iterating gives each row's place, like `line 7`, and its fields."""
 
-    def error(self, number: int, cause: str) -> UserError:
-        return UserError(f"{self.path}, {self.unit} {number}: {cause}")
+    def __init__(self, path: Path, schema: Schema, layout: Layout) -> None:
+        self.path, self._schema, self._layout = path, schema.renamed(layout.columns, path), layout
+        self._is_parquet = path.suffix.lower() in (".parquet", ".pq")
 
+    def __iter__(self) -> Iterator[tuple[str, Record]]:
+        if self._is_parquet:
+            return self._parquet_rows()
+        lines = Lines(self.path)
+        if _JSON_START.match(lines.first()) or {".json", ".jsonl"} & set(self.path.suffixes[-2:]):
+            return self._json_rows(lines)
+        return ((f"line {n}", record) for n, record in read_delimited(lines, self._schema, self._layout))
 
-def read_table(path: Path, schema: Schema, layout: Layout) -> Table:
-    schema = schema.renamed(layout.columns, path)
-    if path.suffix.lower() in (".parquet", ".pq"):
-        return _read_parquet(path, schema)
-    lines = _read_lines(path)
-    first = next((line for line in lines if line.strip()), None)
-    if first is None:
-        raise UserError(f"{path} is empty")
-    if not (_JSON_START.match(first) or {".json", ".jsonl"} & set(path.suffixes[-2:])):
-        return Table(path, "line", list(read_delimited(path, lines, schema, layout)))
-    if first.lstrip().startswith("["):
-        unit, objects = "row", list(enumerate(_parse_json(path, "".join(lines), 1), start=1))
-    else:
-        unit, objects = (
-            "line",
-            [(n, _parse_json(path, line, n)) for n, line in enumerate(lines, 1) if line.strip()],
-        )
-    return Table(path, unit, list(_pick_fields(path, unit, objects, schema)))
+    def error(self, place: str, cause: str) -> UserError:
+        return UserError(f"{self.path}, {place}: {cause}")
 
+    def text(self, place: str, value: Any) -> str:
+        if isinstance(value, list | dict | bytes):
+            raise self.error(place, f"a sentence must be text, not {type(value).__name__}")
+        text = "" if value is None else str(value)
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise self.error(place, "a sentence holds half of a \\u escape pair") from None
+        return text
 
-def _read_lines(path: Path) -> list[str]:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
-            return list(file)
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8 TSV, CSV or JSON Lines, or as Parquet") from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    def label_names(self) -> list[str] | None:
+        """The meaning of integer labels, where `datasets` has recorded it."""
+        if not self._is_parquet:
+            return None
+        schema = self._parquet().schema_arrow
+        features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+        return features.get(self._schema.columns(schema.names, self.path).get("label"), {}).get("names")
 
+    def _json_rows(self, lines: Lines) -> Iterator[tuple[str, Record]]:
+        objects = self._json_objects(lines)
+        start = list(itertools.islice(objects, _OBJECTS_THAT_SHOW_THE_KEYS))
+        if start:
+            self._schema.columns(list({key: None for _, item in start for key in item}), self.path)
+        columns = functools.cache(lambda keys: self._schema.requiring(()).columns(keys, self.path))
+        for place, item in itertools.chain(start, objects):
+            yield place, {field: item[key] for field, key in columns(tuple(item)).items()}
 
-def _parse_json(path: Path, text: str, line: int) -> Any:
-    try:
-        return json.loads(text.rstrip())
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {line + error.lineno - 1}: not valid JSON ({error.msg})") from None
+    def _json_objects(self, lines: Lines) -> Iterator[tuple[str, Record]]:
+        for line, value in lines.json_values():
+            if isinstance(value, list):
+                items = [(f"row {number}", item) for number, item in enumerate(value, start=1)]
+            else:
+                items = self._schema.unpack(value, self.path) or [(f"line {line or 1}", value)]
+            for place, item in items:
+                if not isinstance(item, dict):
+                    raise self.error(place, "expected a JSON object")
+                yield place, item
 
+    def _parquet(self) -> Any:
+        import pyarrow.parquet
 
-def _pick_fields(path: Path, unit: str, objects: list[tuple[int, Any]], schema: Schema) -> Iterator[tuple[int, Record]]:
-    for number, item in objects:
-        if not isinstance(item, dict):
-            raise UserError(f"{path}, {unit} {number}: expected a JSON object")
-    keys = _columns({key: None for _, item in objects for key in item}, schema, path)
-    for number, item in objects:
-        yield number, {field: item.get(key) for field, key in keys.items()}
+        try:
+            return pyarrow.parquet.ParquetFile(self.path)
+        except (OSError, pyarrow.ArrowException) as error:
+            raise UserError(f"cannot read {self.path}: {error}") from None
 
-
-def _columns(names: Iterable[str], schema: Schema, path: Path) -> dict[str, str]:
-    header = list(names)
-    return {field: header[position] for field, position in schema.positions(header, path).items()}
-
-
-def _read_parquet(path: Path, schema: Schema) -> Table:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        file = pyarrow.parquet.ParquetFile(path)
-        columns = _columns(file.schema_arrow.names, schema, path)
-        values = file.read(list(columns.values())).to_pydict()
-    except (OSError, pyarrow.ArrowException) as error:
-        raise UserError(f"cannot read {path}: {error}") from None
-    rows = zip(*(values[name] for name in columns.values()), strict=True)
-    records = [(number, dict(zip(columns, row, strict=True))) for number, row in enumerate(rows, start=1)]
-    written_by_datasets = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-    features = written_by_datasets.get("info", {}).get("features", {})
-    return Table(path, "row", records, features.get(columns.get("label"), {}).get("names"))
+    def _parquet_rows(self) -> Iterator[tuple[str, Record]]:
+        file = self._parquet()
+        columns = self._schema.columns(file.schema_arrow.names, self.path)
+        batches = file.iter_batches(8192, columns=list(columns.values()))
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+            yield f"row {number}", {field: row[name] for field, name in columns.items()}

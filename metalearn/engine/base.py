@@ -1,7 +1,8 @@
 """What a method may ask of an engine, however the weights are sharded."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,23 +27,28 @@ class Piece:
     in_parameter: slice
 
 
+State = dict[str, Flat | Tensor]
+"""What a checkpoint holds: sharded buffers, and small tensors that every rank of a group has whole."""
+
+
 @dataclass(frozen=True)
 class Moments:
-    """Adam's running averages."""
+    """Adam's running averages, and its step count for each flat tensor: a head counts only the steps that use it."""
 
     first: Flat
     second: Flat
+    steps: Tensor
 
-    def named(self, prefix: str) -> dict[str, Flat]:
-        return {f"{prefix}-first": self.first, f"{prefix}-second": self.second}
+    def named(self, prefix: str) -> State:
+        return {f"{prefix}-first": self.first, f"{prefix}-second": self.second, f"{prefix}-steps": self.steps}
 
     def reset(self) -> None:
-        for tensor in (*self.first, *self.second):
+        for tensor in (*self.first, *self.second, self.steps):
             tensor.zero_()
 
 
 class Engine(ABC):
-    forward: Callable[[Batch], tuple[Tensor, Tensor]]
+    forward: Callable[[Batch, str], tuple[Tensor, Tensor]]
     weights: Flat
     """This rank's share of the fp32 master weights. Call `refresh` after changing them."""
     _pieces: dict[str, Piece]
@@ -62,22 +68,36 @@ class Engine(ABC):
     def close(self) -> None:  # noqa: B027
         """Release what would outlive the engine."""
 
-    def step(self, loss: Tensor, lr: float) -> None:
-        """One clipped AdamW step on the sum of `loss` over the group's ranks."""
+    def step(self, loss: Tensor, lr: float, head: str) -> None:
+        """One clipped AdamW step on the sum of `loss` over the group's ranks, which all used `head`."""
+        with self._stepping(lr, [head]):
+            self._descend(loss)
+
+    @contextmanager
+    def _stepping(self, lr: float, heads: Collection[str]) -> Iterator[None]:
+        """Other heads get no gradient, as in plain torch. A zero one would let momentum and decay move them."""
+
+        def pass_over_other_heads(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+            for group in optimizer.param_groups:
+                for flat in group["params"] if group["head"] not in (None, *heads) else []:
+                    flat.grad = None
+
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        self._descend(loss)
+        with self._optimizer.register_step_pre_hook(pass_over_other_heads):
+            yield
 
     def zeros(self) -> Flat:
         return [torch.zeros_like(flat) for flat in self.weights]
 
     def new_moments(self) -> Moments:
-        return Moments(self.zeros(), self.zeros())
+        """Fresh Adam state, which is in use from now on."""
+        moments = Moments(self.zeros(), self.zeros(), self.weights[0].new_zeros(len(self.weights)))
+        self.use_moments(moments)
+        return moments
 
-    def use_moments(self, moments: Moments, steps_taken: int) -> None:
-        """Have Adam read and update `moments` from now on."""
-        for flat, first, second in zip(self.weights, moments.first, moments.second, strict=True):
-            step = torch.full((), steps_taken, dtype=torch.float32, device=flat.device)
+    def use_moments(self, moments: Moments) -> None:
+        for flat, first, second, step in zip(self.weights, moments.first, moments.second, moments.steps, strict=True):
             self._optimizer.state[flat] = {"step": step, "exp_avg": first, "exp_avg_sq": second}
 
     @torch.no_grad()
@@ -98,10 +118,13 @@ class Engine(ABC):
 
 
 def parameter_groups(network: Network, settings: StageSettings) -> list[dict[str, Any]]:
-    parameters = list(network.parameters())
+    """Each becomes one flat tensor: the matrices and the vectors, of the encoder and of each head that may rest."""
+    groups: dict[tuple[str | None, bool], list[Tensor]] = {}
+    for name, parameter in network.stock.named_parameters():
+        groups.setdefault((network.head_of(name), parameter.ndim > 1), []).append(parameter)
     return [
-        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
-        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+        {"params": parameters, "head": head, "weight_decay": settings.weight_decay if decays else 0.0}
+        for (head, decays), parameters in groups.items()
     ]
 
 

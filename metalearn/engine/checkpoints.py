@@ -8,7 +8,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-from metalearn.engine.base import Engine, Flat
+from metalearn.engine.base import Engine, State
 from metalearn.files import flush, read_versioned, remove
 from metalearn.model.network import Weights
 
@@ -34,15 +34,15 @@ class Checkpoints:
     def __init__(self, folder: Path, engine: Engine) -> None:
         self._folder, self._engine, self._world = folder, engine, engine.mesh.world
 
-    def save(self, progress: Progress, shared: dict[str, Flat], own: dict[str, Flat], best: Weights | None) -> None:
+    def save(self, progress: Progress, shared: State, own: State, best: Weights | None) -> None:
         """`shared` is the state that all task groups have alike, and `own` what this group alone has."""
         mesh, scratch = self._engine.mesh, self._folder / "saving"
         if self._world.leads:
             remove(scratch)
             scratch.mkdir(parents=True)
         self._world.barrier()
-        for name, flats in ((shared if mesh.group == 0 else {}) | own).items():
-            whole = self._engine.gather(flats)
+        for name, value in ((shared if mesh.group == 0 else {}) | own).items():
+            whole = self._engine.gather(value) if isinstance(value, list) else {name: value.cpu()}
             if mesh.shard == 0:
                 _write(whole, scratch / f"{name}.safetensors")
         self._world.barrier()
@@ -58,13 +58,17 @@ class Checkpoints:
                 remove(old)
         self._world.barrier()
 
-    def restore(self, state: dict[str, Flat]) -> tuple[Progress, Weights | None]:
+    def restore(self, state: State) -> tuple[Progress, Weights | None]:
         """Load the newest sound checkpoint into `state`. Returns its progress and its best weights."""
         folder = self._world.on_leader(self._newest_sound)
         if folder is None:
             return Progress(), None
-        for name, flats in state.items():
-            self._engine.scatter(load_file(folder / f"{name}.safetensors"), flats)
+        for name, value in state.items():
+            whole = load_file(folder / f"{name}.safetensors")
+            if isinstance(value, list):
+                self._engine.scatter(whole, value)
+            else:
+                value.copy_(whole[name])
         self._engine.refresh()
         progress = Progress(**read_versioned(folder / "state.json", FORMAT)["progress"])
         if progress.best_step is None:

@@ -2,15 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import ClassVar, Generic, TypeVar
 
-from metalearn.config.settings import StageSettings
-from metalearn.engine.base import Flat
+from metalearn.config.settings import Parallel, StageSettings
+from metalearn.engine.base import State
 from metalearn.engine.learner import Learner
 from metalearn.engine.scoring import Scorer
-from metalearn.errors import UserError
 from metalearn.model.network import Weights
+from metalearn.tasks.base import TaskKind
 
 S = TypeVar("S", bound=StageSettings)
 ClassSizes = Mapping[str, Mapping[str, int]]
@@ -18,7 +18,10 @@ ClassSizes = Mapping[str, Mapping[str, int]]
 
 
 class Method(ABC, Generic[S]):
-    """How batches become an update. All that it draws must come from `learner.random`."""
+    """How batches become an update. All that it draws must come from `learner.random`.
+
+    The three checks are made before anything starts.
+    """
 
     Settings: ClassVar[type[StageSettings]]
 
@@ -33,8 +36,16 @@ class Method(ABC, Generic[S]):
         return False
 
     @classmethod
-    def check(cls, settings: S, sizes: ClassSizes) -> None:
-        """Raise a UserError, before anything starts, if the data cannot fill the method's batches."""
+    def check_kinds(cls, settings: S, kinds: Mapping[str, TaskKind]) -> None:
+        """Raise a UserError if the method cannot train on tasks of these kinds."""
+
+    @classmethod
+    def check_layout(cls, settings: S, parallel: Parallel) -> None:
+        """Raise a UserError if the method cannot run on this layout."""
+
+    @classmethod
+    def check_sizes(cls, settings: S, sizes: ClassSizes) -> None:
+        """Raise a UserError if the data cannot fill the method's batches."""
 
     @abstractmethod
     def steps_per_epoch(self) -> int: ...
@@ -43,11 +54,11 @@ class Method(ABC, Generic[S]):
     def step(self, step: int) -> None:
         """Take the step with this number, counted from 0."""
 
-    def shared_state(self) -> dict[str, Flat]:
+    def shared_state(self) -> State:
         """What a checkpoint needs besides the weights, where all task groups hold the same."""
         return {}
 
-    def own_state(self) -> dict[str, Flat]:
+    def own_state(self) -> State:
         """The same, where this task group alone holds it."""
         return {}
 
@@ -61,12 +72,3 @@ class Method(ABC, Generic[S]):
             return self.settings.lr * (step + 1) / (rising + 1)
         falling = (self.steps - step) / (self.steps - rising)
         return self.settings.lr * (falling if self.settings.schedule == "linear" else 1.0)
-
-
-def require_examples(sizes: ClassSizes, tasks: Sequence[str], per_class: int, way: int | None) -> None:
-    for task in tasks:
-        if way is not None and way > len(sizes[task]):
-            raise UserError(f"way is {way}, but {task} has {len(sizes[task])} labels")
-        for label, count in sizes[task].items():
-            if count < per_class:
-                raise UserError(f"{task} has {count} training examples of {label}, and an episode needs {per_class}")

@@ -1,10 +1,13 @@
 """The engine for a group of one rank: plain torch, on flat buffers."""
 
+from collections.abc import Collection, Mapping
+
 import torch
 from torch import Tensor
 
 from metalearn.config.settings import StageSettings
-from metalearn.engine.base import Engine, Piece, adamw, parameter_groups
+from metalearn.data.corpus import Batch
+from metalearn.engine.base import Engine, Flat, Piece, adamw, parameter_groups
 from metalearn.engine.mesh import Mesh
 from metalearn.model.network import Network
 
@@ -14,7 +17,8 @@ _ALIGNMENT = 64  # matrix kernels want each weight to start on a vector boundary
 class PlainEngine(Engine):
     def __init__(self, network: Network, mesh: Mesh, settings: StageSettings, dtype: torch.dtype) -> None:
         super().__init__(network, mesh)
-        self.forward, self._clip = network, settings.clip
+        self.network = self.forward = network
+        self._clip = settings.clip
         self._parameters = dict(network.stock.named_parameters())
         names = {parameter: name for name, parameter in self._parameters.items()}
         groups = parameter_groups(network, settings)
@@ -31,22 +35,38 @@ class PlainEngine(Engine):
         self._optimizer = adamw(groups, settings)
 
         self._working = [flat.to(dtype) for flat in self.weights]  # in fp32, the master weights themselves
-        gradients = self.zeros()
-        for flat, gradient in zip(self.weights, gradients, strict=True):
-            flat.grad = gradient
+        self.gradients = self.zeros()
         network.to(mesh.world.device)
-        self._gradients = {}
-        for name, piece in self._pieces.items():
-            self._parameters[name].data = self._working[piece.flat][piece.in_flat].view(self._shapes[name])
-            self._gradients[name] = gradients[piece.flat][piece.in_flat].view(self._shapes[name])
+        for name, view in self.views(self._working).items():
+            self._parameters[name].data = view
+        self._gradient_views = self.views(self.gradients)
+
+    def views(self, flats: Flat) -> dict[str, Tensor]:
+        """Each parameter's part of `flats`. With one rank in the group, that is all of it."""
+        return {name: flats[piece.flat][piece.in_flat].view(self._shapes[name]) for name, piece in self._pieces.items()}
+
+    def forward_with(self, weights: Mapping[str, Tensor], batch: Batch, head: str) -> tuple[Tensor, Tensor]:
+        """A forward pass under other fp32 weights, through which gradients reach them."""
+        working = {f"stock.{name}": weight.to(self._working[0].dtype) for name, weight in weights.items()}
+        return torch.func.functional_call(self.network, working, (batch, head))
+
+    def apply_gradients(self, lr: float, heads: Collection[str]) -> None:
+        """One clipped AdamW step on what `gradients` holds."""
+        with self._stepping(lr, heads):
+            self._update()
 
     def _descend(self, loss: Tensor) -> None:
-        parameters = [self._parameters[name] for name in self._gradients]
-        gradients = list(self._gradients.values())
-        torch._foreach_copy_(gradients, torch.autograd.grad(loss, parameters, materialize_grads=True))
+        parameters = [self._parameters[name] for name in self._gradient_views]
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        torch._foreach_copy_(list(self._gradient_views.values()), gradients)
+        self._update()
+
+    def _update(self) -> None:
+        for flat, gradient in zip(self.weights, self.gradients, strict=True):
+            flat.grad = gradient
         if self._clip:
             # Fused AdamW divides by this as it reads the gradients, which saves a pass over them.
-            excess = (torch.nn.utils.get_total_norm(gradients) + 1e-6) / self._clip
+            excess = (torch.nn.utils.get_total_norm(self._gradient_views.values()) + 1e-6) / self._clip
             self._optimizer.grad_scale = excess.clamp(min=1.0)  # type: ignore[attr-defined]
         self._optimizer.step()
         self.refresh()

@@ -1,62 +1,96 @@
 """Running a model over whole splits, shared between all ranks."""
 
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import numpy as np
 import torch
+from torch import Tensor
 
-from metalearn.data.corpus import Corpus
+from metalearn.data.corpus import Batch, Corpus
 from metalearn.engine.world import World
 from metalearn.model.network import Network, Weights
+from metalearn.tasks.base import TaskKind
 
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
 _FIRST_CLOSE_CALLS = 32
 _SAFETY_FACTOR = 3
 
 
+def batches(corpus: Corpus, examples: np.ndarray, device: torch.device) -> list[np.ndarray]:
+    """Places in `examples`, cut into batches of similar lengths."""
+    longest_first = np.argsort(-corpus.lengths[examples], kind="stable")
+    batch_of = corpus.lengths[examples[longest_first]].cumsum() // _BATCH_TOKENS[device.type]
+    return np.split(longest_first, np.flatnonzero(np.diff(batch_of)) + 1)
+
+
+@torch.no_grad()
+def over_batches(function: Callable[[Batch], Tensor], corpus: Corpus, examples: np.ndarray, world: World) -> np.ndarray:
+    """A row for each example. Batches are cut before they are dealt, so no result depends on the number of ranks."""
+    mine = batches(corpus, examples, world.device)[world.rank :: world.size]
+    results = [function(corpus.batch(examples[places])) for places in mine]
+    outputs = torch.zeros(len(examples), world.on_leader(lambda: results[0].shape[1]))
+    if mine:
+        outputs[np.concatenate(mine)] = torch.cat(results).float().cpu()
+    return world.sum(outputs).numpy()
+
+
+@dataclass(frozen=True)
 class Scorer:
-    """Works on a plain copy of the model, so that scoring is the same under every engine."""
+    """Scores with plain copies of the model, so that scoring is the same under every engine."""
 
-    def __init__(self, skeleton: Network, world: World, dtype: torch.dtype) -> None:
-        self.skeleton, self._world, self._dtype = skeleton, world, dtype
+    skeleton: Network
+    world: World
+    dtype: torch.dtype
 
-    def logits(self, weights: Weights, corpus: Corpus) -> np.ndarray:
-        return self._run(self._network(weights, self._dtype), corpus, np.arange(len(corpus)))
+    def of(self, weights: Weights) -> "ScoredModel":
+        return ScoredModel(self, weights)
 
-    def embeddings(self, weights: Weights, corpus: Corpus, examples: np.ndarray) -> np.ndarray:
-        return self._run(self._network(weights, self._dtype), corpus, examples, embed=True)
 
-    def settled_logits(self, weights: Weights, corpus: Corpus) -> np.ndarray:
-        """Logits that give fp32's predictions at close to bf16's cost.
+class ScoredModel:
+    def __init__(self, scorer: Scorer, weights: Weights) -> None:
+        self.scorer, self.weights = scorer, weights
+        self._copy = functools.cache(lambda dtype: scorer.skeleton.with_weights(weights, dtype, scorer.world.device))
+
+    @property
+    def network(self) -> Network:
+        return self._copy(self.scorer.dtype)
+
+    def embeddings(self, corpus: Corpus, examples: np.ndarray, head: str = "classifier") -> np.ndarray:
+        return over_batches(lambda batch: self.network(batch, head)[0], corpus, examples, self.scorer.world)
+
+    def prototypes(self, corpus: Corpus, examples: np.ndarray, classes: int) -> Tensor:
+        """Eq. 4: the mean embedding of each class."""
+        embeddings = self.embeddings(corpus, examples)
+        return torch.from_numpy(np.stack([embeddings[corpus.classes[examples] == c].mean(0) for c in range(classes)]))
+
+    def outputs(self, corpus: Corpus, kind: TaskKind) -> np.ndarray:
+        return self._outputs(self.network, corpus, np.arange(len(corpus)), kind)
+
+    def settled_outputs(self, corpus: Corpus, kind: TaskKind) -> np.ndarray:
+        """For a classifier, logits that give fp32's predictions at close to bf16's cost.
 
         The closest calls are run again in fp32, until every call left has a margin several times the largest
         error that this has shown.
         """
-        logits = self.logits(weights, corpus)
-        if self._dtype == torch.float32:
+        logits = self.outputs(corpus, kind)
+        if self.scorer.dtype == torch.float32 or not kind.labels:
             return logits
-        exact = self._network(weights, torch.float32)
         margins = np.ptp(np.sort(logits)[:, -2:], axis=1)
         closest = np.argsort(margins, kind="stable")
         settled, doubtful, largest_error = 0, min(_FIRST_CLOSE_CALLS, len(corpus)), 0.0
         while settled < doubtful:
             examples = closest[settled:doubtful]
-            corrected = self._run(exact, corpus, examples)
+            corrected = self._outputs(self._copy(torch.float32), corpus, examples, kind)
             largest_error = max(largest_error, np.ptp(corrected - logits[examples], axis=1).max())
             logits[examples] = corrected
             settled, doubtful = doubtful, int(np.sum(margins <= _SAFETY_FACTOR * largest_error))
         return logits
 
-    def _network(self, weights: Weights, dtype: torch.dtype) -> Network:
-        return self.skeleton.with_weights(weights, dtype, self._world.device)
+    def _outputs(self, network: Network, corpus: Corpus, examples: np.ndarray, kind: TaskKind) -> np.ndarray:
+        def summarise(batch: Batch) -> Tensor:
+            _, logits = network(batch, kind.head)
+            return kind.summarise(logits, torch.from_numpy(batch.targets).to(logits.device, non_blocking=True))
 
-    @torch.no_grad()
-    def _run(self, network: Network, corpus: Corpus, examples: np.ndarray, embed: bool = False) -> np.ndarray:
-        """Batches are cut before they are dealt, so that no result depends on the number of ranks."""
-        layer = network.stock.get_submodule(network.output_layer)
-        outputs = torch.zeros(len(examples), layer.in_features if embed else layer.out_features)
-        longest_first = np.argsort(-corpus.lengths[examples], kind="stable")
-        batch_of = corpus.lengths[examples[longest_first]].cumsum() // _BATCH_TOKENS[self._world.device.type]
-        batches = np.split(longest_first, np.flatnonzero(np.diff(batch_of)) + 1)
-        if mine := batches[self._world.rank :: self._world.size]:
-            results = [network(corpus.batch(examples[places]))[0 if embed else 1] for places in mine]
-            outputs[np.concatenate(mine)] = torch.cat(results).cpu()
-        return self._world.sum(outputs).numpy()
+        return over_batches(summarise, corpus, examples, self.scorer.world)

@@ -22,9 +22,10 @@ _TIMEOUT = timedelta(minutes=30)
 class World:
     """All ranks. Its own collectives run on the CPU through gloo, so they never wait on a GPU's queue."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, alone: bool = False) -> None:
         self.device = device
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        joined = dist.is_initialized() and not alone
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         self.leads = self.rank == 0
         self._groups: dict[str, Any] = {}
         self._control = dist.new_group(backend="gloo", timeout=_TIMEOUT) if self.size > 1 else None
@@ -68,7 +69,7 @@ class World:
 @contextmanager
 def joined_world() -> Iterator[World]:
     """Join the ranks that RANK and WORLD_SIZE describe, as torchrun sets them. Without them, be alone."""
-    device = _claim_device()
+    device = claim_device()
     size = int(os.environ.get("WORLD_SIZE", 1))
     if size > 1:
         dist.init_process_group(
@@ -95,7 +96,7 @@ def _has_bf16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-def _claim_device() -> torch.device:
+def claim_device() -> torch.device:
     if not torch.cuda.is_available():
         _reuse_freed_memory()
         return torch.device("cpu")

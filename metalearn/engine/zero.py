@@ -132,6 +132,7 @@ def _configuration(settings: StageSettings, dtype: torch.dtype, stage: int) -> d
         "bf16": {"enabled": dtype == torch.bfloat16},
         "zero_optimization": {
             "stage": stage,
+            "sub_group_size": 2**62,  # one flat tensor for each parameter group
             "reduce_bucket_size": _BUCKET,
             "allgather_bucket_size": _BUCKET,
         },

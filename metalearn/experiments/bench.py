@@ -21,13 +21,13 @@ def measure(stage: Stage, runtime: Runtime, world: World, stop: StopRequest, sco
     with assemble(stage, runtime, world) as training:
         method, scorer = training.method, training.scorer
         if scoring:
-            weights, corpus = method.model(scorer), stage.corpus([str(stage.recipe.target)], "test")
+            model, corpus = scorer.of(method.model(scorer)), stage.corpus([str(stage.recipe.target)], "test")
         for step in range(method.steps):
             if world.any(bool(stop)):
                 raise Interrupted("the benchmark was stopped")
             began = time.perf_counter()
             if scoring:
-                pairs.append(len(scorer.logits(weights, corpus)))
+                pairs.append(len(model.outputs(corpus, stage.recipe.kind)))
             else:
                 method.step(step)
                 pairs.append(int(method.learner.take_totals()["pairs"]))  # waits for the device and all ranks

@@ -62,7 +62,8 @@ def prune_models(manifest: Manifest, made_by_grid: set[str]) -> None:
         scores = {name: _target_dev_score(folders[name]) for name in with_model}
         known = {name: score for name, score in scores.items() if score is not None}
         # With no dev score to go by, a model cannot be ruled out.
-        kept |= {*(scores.keys() - known.keys()), max(known, key=known.__getitem__, default=None)}
+        best = max(known, key=known.__getitem__, default="")
+        kept |= {*(scores.keys() - known.keys()), best, manifest.parents.get(best)}
     for name in with_model:
         if name not in kept and name in made_by_grid:
             remove(folders[name].model)

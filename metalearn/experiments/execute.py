@@ -12,12 +12,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from metalearn.config.settings import Runtime
+from metalearn.data.store import store_facts
 from metalearn.engine.checkpoints import Progress
 from metalearn.engine.loop import Loop
 from metalearn.engine.scoring import Scorer
 from metalearn.engine.signals import StopRequest
 from metalearn.engine.world import World
 from metalearn.errors import Interrupted
+from metalearn.experiments.clusters import find_clusters
 from metalearn.experiments.folders import FORMAT, StageFolder
 from metalearn.experiments.provenance import record_start
 from metalearn.experiments.recipe import Recipe
@@ -26,7 +28,6 @@ from metalearn.experiments.training import assemble, starting_model
 from metalearn.files import remove, write_json, write_text
 from metalearn.model.export import export_tokenizer, export_weights
 from metalearn.model.network import Weights
-from metalearn.tasks import task_kind
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,8 @@ def execute(stage: Stage, runtime: Runtime, world: World, stop: StopRequest, wat
 
 def _build(stage: Stage, runtime: Runtime, world: World, stop: StopRequest, folder: StageFolder) -> None:
     world.on_leader(lambda: folder.partial.mkdir(exist_ok=True))
-    with assemble(stage, runtime, world) as training:
+    clusters = find_clusters(stage, runtime, world, stop, folder.partial) if stage.embedder else None
+    with assemble(stage, runtime, world, clusters) as training:
         scorer = training.scorer
         loop = Loop(training.method, scorer, folder.partial, stage.name)
         if world.leads:
@@ -59,8 +61,8 @@ def _build(stage: Stage, runtime: Runtime, world: World, stop: StopRequest, fold
     if world.leads:
         model = folder.partial / "model"
         remove(model)
-        export_weights(starting_model(stage, runtime), scorer.skeleton, weights, model)
-        export_tokenizer(stage.pretrained, stage.recipe.max_length, model)
+        export_weights(starting_model(stage, runtime), scorer.skeleton, weights, stage.recipe.kind.head, model)
+        export_tokenizer(stage.pretrained, stage.recipe.kind.max_length(stage.recipe), model)
         write_json(folder.partial / "result.json", _result(stage, progress, scores))
         folder.publish()
 
@@ -89,30 +91,34 @@ def _sole_runner(folder: StageFolder, world: World, stop: StopRequest) -> Iterat
 
 
 def _dev_scores(stage: Stage, scorer: Scorer, weights: Weights) -> dict[str, float]:
-    kind = task_kind(stage.recipe.kind)
-    return {
-        task: kind.scores(scorer.logits(weights, stage.corpus([task], "dev")), stage.store(task, "dev"))[kind.metric]
-        for task in stage.recipe.chosen_on
-    }
+    model, recipe, scores = scorer.of(weights), stage.recipe, {}
+    for task in recipe.chosen_on:
+        kind = recipe.kinds[task]
+        records = kind.decode(model.outputs(stage.corpus([task], "dev"), kind), stage.store(task, "dev"))
+        scores[task] = kind.scores(records, recipe.tasks[task].language)[kind.metric]
+    return scores
 
 
 def _final_scores(stage: Stage, scorer: Scorer, weights: Weights, folder: Path | None) -> dict[str, Any]:
     """Score every split, and write its predictions into `folder` on the one rank that is given it."""
+    model, recipe = scorer.of(weights), stage.recipe
     scores: dict[str, Any] = {}
-    for task, split in stage.recipe.scored:
-        kind, store = task_kind(stage.recipe.tasks[task].kind), stage.store(task, split)
+    for task, split in recipe.scored:
         log.info("%s: scoring %s %s", stage.name, task, split)
-        logits = scorer.settled_logits(weights, stage.corpus([task], split))
-        scores.setdefault(task, {})[split] = kind.scores(logits, store)
+        kind = recipe.kinds[task]
+        records = kind.decode(model.settled_outputs(stage.corpus([task], split), kind), stage.store(task, split))
+        scores.setdefault(task, {})[split] = kind.scores(records, recipe.tasks[task].language)
         if folder is not None:
-            lines = (json.dumps(record) + "\n" for record in kind.predictions(logits, store))
+            lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
             write_text(folder / "predictions" / f"{task}.{split}.jsonl", "".join(lines))
     return scores
 
 
 def _result(stage: Stage, progress: Progress, scores: dict[str, Any]) -> dict[str, Any]:
     recipe = stage.recipe
-    skipped = {f"{task}.{split}": stage.store(task, split).skipped for task, split in recipe.splits}
+    skipped = {
+        f"{task}.{split}": store_facts(stage.data[task][split].store)["skipped"] for task, split in recipe.splits
+    }
     return {
         "format": FORMAT,
         "name": stage.name,
@@ -121,7 +127,9 @@ def _result(stage: Stage, progress: Progress, scores: dict[str, Any]) -> dict[st
         "parent": stage.parent,
         "target": recipe.target,
         "zero_shot": recipe.zero_shot,
-        "metric": task_kind(recipe.kind).metric,
+        "kind": recipe.kind.name,
+        "language": recipe.tasks[recipe.target].language if recipe.target else None,
+        "metric": recipe.kind.metric,
         "chosen_on": recipe.chosen_on,
         "steps": progress.step,
         "best_step": progress.best_step or progress.step,
@@ -134,5 +142,5 @@ def _result(stage: Stage, progress: Progress, scores: dict[str, Any]) -> dict[st
 
 def _dev_score(recipe: Recipe, scores: dict[str, Any]) -> float | None:
     """The one figure to compare models by: the mean over the dev sets that this one was chosen on."""
-    figures = [scores[task]["dev"][task_kind(recipe.kind).metric] for task in recipe.chosen_on]
+    figures = [scores[task]["dev"][recipe.kinds[task].metric] for task in recipe.chosen_on]
     return sum(figures) / len(figures) if figures else None

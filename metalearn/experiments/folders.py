@@ -4,8 +4,9 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from metalearn.errors import UserError
 from metalearn.files import flush, read_versioned, remove
 
 FORMAT = 1
@@ -15,6 +16,14 @@ FORMAT = 1
 class StageFolder:
     out: Path
     name: str
+
+    @classmethod
+    def find(cls, name: str | Path, out: Path = Path("runs")) -> Self:
+        """A finished stage, by its folder or by its name in `out`."""
+        for path in (Path(name).resolve(), out.absolute() / name):
+            if (folder := cls(path.parent, path.name)).done:
+                return folder
+        raise UserError(f"{name} is not the folder of a finished stage")
 
     @property
     def path(self) -> Path:
@@ -38,6 +47,16 @@ class StageFolder:
 
     def result(self) -> dict[str, Any]:
         return read_versioned(self.path / "result.json", FORMAT) | {"dir": str(self.path)}
+
+    def predictions(self, task: str, split: str) -> list[dict[str, Any]]:
+        return self._json_lines(f"predictions/{task}.{split}.jsonl")
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return self._json_lines("metrics.jsonl")
+
+    def _json_lines(self, name: str) -> list[dict[str, Any]]:
+        with (self.path / name).open("rb") as file:
+            return list(map(json.loads, file))
 
     def progress(self) -> str:
         """How far an unfinished stage has come, as far as its files show."""

@@ -9,6 +9,7 @@ from metalearn.errors import UserError
 from metalearn.files import read_versioned, write_json
 
 FORMAT = 1
+ENDINGS = ("zero-shot", "non-episodic fine-tune", "episodic fine-tune", "target in training")
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,26 @@ class CellRecord:
     facts: dict[str, Any]
     published: float | None
     citation: str | None
-    skip: str | None
+    unlike: list[str]
+    """The settings that differ from those of the published figure."""
 
     @property
     def name(self) -> str:
         return cell_name(self.labels)
+
+    @property
+    def method(self) -> str:
+        return (
+            "no transfer" if self.facts["method"] == "none" else self.facts["method"] + " + DReCa" * self.facts["dreca"]
+        )
+
+    @property
+    def ending(self) -> str:
+        """How its experiments end, which is its column in the paper's tables."""
+        zero_shot, non_episodic, episodic, joined = ENDINGS
+        if self.facts["finetune"] == "none":
+            return zero_shot if self.facts["zero_shot"] or not self.facts["target"] else joined
+        return non_episodic if self.facts["finetune"] == "supervised" else episodic
 
 
 @dataclass(frozen=True)
@@ -33,8 +49,7 @@ class Manifest:
     cells: list[CellRecord]
     parents: dict[str, str | None]
     """Every stage, parents first, with its parent."""
-    overridden: list[str]
-    """Settings of the experiments that the command line changed."""
+    quoted: list[dict[str, Any]]
     keep_models: KeepModels
     wandb: dict[str, Any]
 

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from metalearn.config.grid import Cell
+from metalearn.config.documents import GRIDS, locate
+from metalearn.config.grid import Cell, Grid, load_grid
 from metalearn.config.settings import Runtime
 from metalearn.errors import NotOnDisk, UserError
 from metalearn.experiments.manifest import CellRecord
 from metalearn.experiments.prepare import Preparer
-from metalearn.experiments.recipe import Recipe, recipes, warn_of_idle_settings
+from metalearn.experiments.recipe import COMMON_SETTINGS, Recipe, recipes, warn_of_idle_settings
 from metalearn.experiments.stage import Stage
 
 
@@ -35,8 +36,9 @@ class Plan:
         return {name: planned.parent for name, planned in self.stages.items() if name in self.wanted}
 
 
-def plan_cells(name: str, cells: Sequence[Cell], chosen: Sequence[Cell], runtime: Runtime, dry_run: bool) -> Plan:
+def plan_cells(grid: Grid, cells: Sequence[Cell], chosen: Sequence[Cell], dry_run: bool) -> Plan:
     """Check every cell's settings, and only then fetch and tokenise for the `chosen` ones."""
+    name, runtime = grid.name, grid.runtime
     chains = [[recipes(experiment, f"{name}, cell {cell.name}") for experiment in cell.experiments] for cell in cells]
     experiments = [experiment for cell in cells for experiment in cell.experiments]
     warn_of_idle_settings(experiments)
@@ -54,11 +56,26 @@ def plan_cells(name: str, cells: Sequence[Cell], chosen: Sequence[Cell], runtime
                     planner.add(recipe, experiment.runtime(), id(cell) in chosen_ids, dry_run)
                 except UserError as error:
                     raise UserError(f"{error} (in {name}, cell {cell.name})") from None
+    reference = grid.settings.published_with
+    originals = load_grid(locate(reference, GRIDS, beside=GRIDS)).cells() if reference else []
+    published = {(cell.citation, cell.published, cell.labels.get("finetune")): cell for cell in originals}
     for cell, cell_chains in zip(cells, chains, strict=True):
-        facts = cell_chains[0][-1].facts if cell_chains else {}
+        last, original = cell_chains[0][-1], published.get((cell.citation, cell.published, cell.labels.get("finetune")))
+        unlike = _differences(last, recipes(original.experiments[0], name)[-1]) if original else []
         finals = list(dict.fromkeys(planner.names[chain[-1].key] for chain in cell_chains))
-        planner.plan.cells.append(CellRecord(cell.labels, finals, facts, cell.published, cell.citation, cell.skip))
+        planner.plan.cells.append(CellRecord(cell.labels, finals, last.facts, cell.published, cell.citation, unlike))
     return planner.plan
+
+
+def _differences(ours: Recipe, theirs: Recipe) -> list[str]:
+    def settings(recipe: Recipe) -> dict[str, object]:
+        stages = list(filter(None, [recipe.parent, recipe]))
+        own = {f"{stage.role}.{key}": value for stage in stages for key, value in stage.settings.items()}
+        tasks = {name: task for stage in stages for name, task in stage.tasks.items()}
+        return recipe.model_dump(include=COMMON_SETTINGS - {"seed", "precision", "score"}) | own | {"data": tasks}
+
+    a, b = settings(ours), settings(theirs)
+    return sorted(key for key in a.keys() | b.keys() if a.get(key) != b.get(key))
 
 
 class _Planner:

@@ -20,6 +20,7 @@ from metalearn.files import write_json, write_text
 
 def record_start(stage: Stage, training: Training, first_step: int, folder: Path) -> None:
     write_text(folder / "config.yaml", to_yaml(experiment_document(stage.recipe)))
+    write_json(folder / "stage.json", {"format": FORMAT, "stage": stage.model_dump(mode="json")})
     path = folder / "provenance.json"
     earlier = json.loads(path.read_bytes())["starts"] if path.exists() else []
     mesh = training.method.engine.mesh

@@ -6,28 +6,28 @@ from typing import Any, Literal
 
 from metalearn.config.documents import validate
 from metalearn.config.experiment import known_tasks
-from metalearn.config.settings import Experiment, MaxRows, Settings, StageSettings, Task
+from metalearn.config.settings import Experiment, Lengths, MaxRows, StageSettings, Task
 from metalearn.data.sources import without_credentials
 from metalearn.errors import UserError, suggestion
 from metalearn.files import digest
 from metalearn.methods import METHODS, method_class
 from metalearn.tasks import task_kind
+from metalearn.tasks.base import TaskKind
 
 log = logging.getLogger(__name__)
 
 Role = Literal["train", "finetune"]
-COMMON_SETTINGS = {"model", "seed", "precision", "dropout", "max_length", "max_rows", "target", "score"}
+COMMON_SETTINGS = {"model", "seed", "precision", "dropout", "max_rows", "target", "score", *Lengths.model_fields}
 _DEFAULT_EPOCHS: dict[Role, float] = {"train": 2, "finetune": 5}
 
 
-class Recipe(Settings):
+class Recipe(Lengths):
     role: Role
     parent: "Recipe | None"
     model: str
     seed: int
     precision: str
     dropout: float
-    max_length: int
     max_rows: MaxRows
     settings: dict[str, Any]
     """The method's settings, with every default filled in."""
@@ -51,8 +51,17 @@ class Recipe(Settings):
         return str(self.settings["method"])
 
     @property
-    def kind(self) -> str:
-        return self.tasks[self.trained_on[0]].kind
+    def kinds(self) -> dict[str, TaskKind]:
+        return {name: task_kind(task.kind) for name, task in self.tasks.items()}
+
+    @property
+    def kind(self) -> TaskKind:
+        """What the exported model is for: the target's kind, or else that of the first training task."""
+        return self.kinds[self.target or self.trained_on[0]]
+
+    @property
+    def dreca(self) -> dict[str, Any] | None:
+        return self.settings.get("dreca")
 
     @property
     def splits(self) -> list[tuple[str, str]]:
@@ -68,13 +77,17 @@ class Recipe(Settings):
         """The few things that tell a grid's cells apart. `languages` are those of the first stage, if it trains."""
         first = self.parent or self
         trains = first.role == "train"
-        languages = {first.tasks[name].language or name for name in first.trained_on} if trains else set()
+        tasks = {name: first.tasks[name] for name in first.trained_on} if trains else {}
+        languages = {task.language if task.language and task.kind == "nli" else name for name, task in tasks.items()}
         return {
             "model": self.model,
             "method": first.method if trains else "none",
             "shot": first.settings.get("shot", self.settings.get("shot")),
             "languages": "+".join(sorted(languages)) or "none",
             "finetune": self.method if self.role == "finetune" else "none",
+            "tasks": [name for name in first.trained_on if name != self.target] if trains else [],
+            "dreca": bool(first.dreca),
+            "examples_per_class": self.settings["examples_per_class"],
             "seed": self.seed,
             "target": self.target,
             "zero_shot": self.zero_shot,
@@ -123,6 +136,14 @@ def _recipe(experiment: Experiment, role: Role, parent: Recipe | None, origin: s
         task_kind(known[name].kind)
         if name in trained_on and not known[name].train:
             raise UserError(f"{origin}: task {name} has no train split")
+    if settings.examples_per_class and target not in trained_on:
+        raise UserError(f"{origin}: {role}.examples_per_class is about the target, which that stage does not train on")
+    method = method_class(settings.method)
+    try:
+        method.check_kinds(settings, {name: task_kind(known[name].kind) for name in trained_on})
+        method.check_layout(settings, experiment.parallel)
+    except UserError as error:
+        raise UserError(f"{origin}: {error}") from None
     # A model that has not seen the target is never chosen on the target's dev set.
     chosen_on = [name for name in ([target] if target in trained_on else trained_on) if name and known[name].dev]
     scored = {(name, split) for name in held_out or trained_on for split in ("dev", "test")}

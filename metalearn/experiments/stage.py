@@ -1,13 +1,15 @@
 """A recipe together with its data and model on disk, named by all that decides its result."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from metalearn.config.settings import Settings
 from metalearn.data.corpus import Corpus
+from metalearn.data.sampling import Purpose, generator
 from metalearn.data.store import TokenStore
+from metalearn.experiments.folders import FORMAT, StageFolder
 from metalearn.experiments.recipe import Recipe
-from metalearn.files import digest
+from metalearn.files import digest, read_versioned
 
 # Raised when a change in the code gives other results for the same settings and data.
 RESULTS_VERSION = 1
@@ -18,7 +20,15 @@ class Split(Settings):
     digest: str
     """Of the tokens and labels, so that it does not depend on a file's place or format."""
     files: list[dict[str, str]]
-    """Each source's address and SHA-256, for the record."""
+    """Each source's address, SHA-256 and path on disk."""
+
+
+class Embedder(Settings):
+    """The model that embeds pairs for DReCa, with the training tasks as its own tokenizer gives them."""
+
+    pretrained: Path
+    digest: str
+    data: dict[str, Split]
 
 
 class Stage(Settings):
@@ -28,11 +38,19 @@ class Stage(Settings):
     pretrained: Path
     pretrained_digest: str
     data: dict[str, dict[str, Split]]
+    embedder: Embedder | None = None
+
+    @classmethod
+    def of(cls, folder: StageFolder) -> Self:
+        return cls.model_validate(read_versioned(folder.path / "stage.json", FORMAT)["stage"])
 
     @property
     def identity(self) -> dict[str, Any]:
         recipe = self.recipe
-        return recipe.model_dump(mode="json", exclude={"parent", "model", "tasks"}) | {
+        identity = recipe.model_dump(mode="json", exclude={"parent", "model", "tasks"})
+        if self.embedder:
+            identity["settings"]["dreca"]["model"] = self.embedder.digest
+        return identity | {
             "version": RESULTS_VERSION,
             "start": self.parent or self.pretrained_digest,
             "tasks": {name: [task.kind, task.language] for name, task in recipe.tasks.items()},
@@ -45,8 +63,13 @@ class Stage(Settings):
     def name(self) -> str:
         return f"{self.recipe.role}-{self.recipe.method}-{digest(self.identity)[:12]}"
 
-    def store(self, task: str, split: str) -> TokenStore:
-        return TokenStore(self.data[task][split].store, getattr(self.recipe.max_rows, split))
+    def store(self, task: str, split: str, of: Split | None = None) -> TokenStore:
+        """The rows of a split that the stage uses. `of` is the same split under another tokenizer."""
+        recipe = self.recipe
+        store = TokenStore.open((of or self.data[task][split]).store).at_most(getattr(recipe.max_rows, split))
+        if (task, split) == (recipe.target, "train") and (count := recipe.settings["examples_per_class"]):
+            return store.per_class(count, generator(recipe.seed, Purpose.LABELLED))
+        return store
 
     def corpus(self, tasks: list[str], split: str) -> Corpus:
         return Corpus({task: self.store(task, split) for task in tasks})

@@ -23,7 +23,7 @@ from metalearn.experiments.stage import Stage
 from metalearn.methods import method_class
 from metalearn.model.network import Network
 from metalearn.model.stock import load_stock
-from metalearn.tasks import task_kind
+from metalearn.tasks.nli import NLI
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,16 @@ class Training:
 def starting_model(stage: Stage, runtime: Runtime) -> Any:
     recipe = stage.recipe
     folder = StageFolder(runtime.out, stage.parent).model if stage.parent else stage.pretrained
-    return load_stock(folder, task_kind(recipe.kind).labels, recipe.dropout, recipe.seed)
+    spans = any(kind.head == "span" for kind in recipe.kinds.values())
+    return load_stock(folder, NLI.labels, recipe.dropout, recipe.seed, spans)
 
 
 @contextmanager
-def assemble(stage: Stage, runtime: Runtime, world: World) -> Iterator[Training]:
+def assemble(stage: Stage, runtime: Runtime, world: World, clusters: np.ndarray | None = None) -> Iterator[Training]:
     gc.collect()  # an earlier stage's buffers may be held in cycles
     recipe = stage.recipe
     method, settings = method_class(recipe.method), recipe.method_settings()
-    tokens = np.unique(np.concatenate([stage.store(task, split).vocabulary for task, split in recipe.splits]))
+    tokens = np.unique(np.concatenate([stage.store(task, split).array("vocabulary") for task, split in recipe.splits]))
     network = Network(starting_model(stage, runtime), tokens).train()
     dtype = resolve_precision(recipe.precision, world)
     scorer = Scorer(network.skeleton(), world, dtype)
@@ -54,6 +55,6 @@ def assemble(stage: Stage, runtime: Runtime, world: World) -> Iterator[Training]
         engine = PlainEngine(network, mesh, settings, dtype)
     else:
         engine = ZeroEngine(network, mesh, settings, dtype, runtime.parallel.zero)
-    learner = Learner(engine, stage.corpus(recipe.trained_on, "train"), task_kind(recipe.kind), recipe.seed)
+    learner = Learner(engine, stage.corpus(recipe.trained_on, "train"), recipe.kinds, recipe.seed, clusters)
     yield Training(method(settings, learner), scorer, dtype)
     engine.close()

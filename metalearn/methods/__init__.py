@@ -13,6 +13,8 @@ METHODS = {
     "supervised": "metalearn.methods.supervised:Supervised",
     "reptile": "metalearn.methods.reptile:Reptile",
     "protonet": "metalearn.methods.protonet:ProtoNet",
+    "maml": "metalearn.methods.maml:Maml",
+    "protomaml": "metalearn.methods.maml:ProtoMaml",
 }
 
 

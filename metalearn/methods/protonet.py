@@ -4,34 +4,31 @@ loss = dce_weight * DCE + ce_weight * CE        (Eq. 11)
 """
 
 import math
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Literal, Self
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
-from metalearn.config.settings import StageSettings, TaskNames
-from metalearn.data.sampling import Purpose, draw_classes, draw_tasks
-from metalearn.engine.base import Flat
+from metalearn.config.settings import TaskNames
+from metalearn.data.sampling import Purpose, draw_classes
+from metalearn.engine.base import State
 from metalearn.engine.learner import Learner
-from metalearn.engine.method import ClassSizes, Method, require_examples
+from metalearn.engine.method import ClassSizes
 from metalearn.engine.scoring import Scorer
+from metalearn.methods.episodic import Episodic, EpisodicSettings, require_examples, require_labels
 from metalearn.model.network import Weights
+from metalearn.tasks.base import TaskKind
 
 
-class ProtoNetSettings(StageSettings):
-    shot: PositiveInt = 8
-    """Support examples of each class, from each task in the episode."""
+class ProtoNetSettings(EpisodicSettings):
     queries: PositiveInt = 4
     """Query examples of each class, from each task in the episode."""
-    way: Annotated[int, Field(ge=2)] | None = None
-    """Classes in an episode. The default is all."""
     query_tasks: TaskNames = []
     """Tasks that give queries and no support. The target here is the paper's second scenario."""
     episodes: Literal["pooled", "single"] = "pooled"
-    """pooled takes every task into each episode, with common prototypes; single takes one task."""
-    temperature: PositiveFloat = 1.0
-    """For single episodes, tasks are drawn in proportion to size ** (1 / temperature)."""
+    """pooled takes every task into each episode, with common prototypes; single takes one, as DReCa does."""
     dce_weight: NonNegativeFloat = 1.0
     """The weight of the cross entropy over distances to the prototypes."""
     ce_weight: NonNegativeFloat = 1.0
@@ -47,31 +44,37 @@ class ProtoNetSettings(StageSettings):
             raise ValueError("ce_weight 0 leaves the head untrained: it needs predict=prototypes and a dce_weight")
         return self
 
+    @property
+    def examples_needed(self) -> int:
+        return self.shot + self.queries
+
     def training_tasks(self) -> list[str]:
         return sorted({*self.tasks, *self.query_tasks})
 
 
-class ProtoNet(Method[ProtoNetSettings]):
+class ProtoNet(Episodic[ProtoNetSettings]):
     Settings = ProtoNetSettings
 
     def __init__(self, settings: ProtoNetSettings, learner: Learner) -> None:
+        # Pooling DReCa's tasks into one episode would undo its clustering.
+        self._pooled = settings.episodes == "pooled" and not settings.dreca
         super().__init__(settings, learner)
-        self._classes = len(learner.kind.labels)
-        self._pools = {task: learner.corpus.by_class(task, self._classes) for task in settings.training_tasks()}
         self._moments = self.engine.new_moments()
 
     @classmethod
-    def check(cls, settings: ProtoNetSettings, sizes: ClassSizes) -> None:
-        require_examples(sizes, settings.tasks, settings.shot + settings.queries, settings.way)
+    def check_kinds(cls, settings: ProtoNetSettings, kinds: Mapping[str, TaskKind]) -> None:
+        require_labels(kinds, "ProtoNet")
+
+    @classmethod
+    def check_sizes(cls, settings: ProtoNetSettings, sizes: ClassSizes) -> None:
+        super().check_sizes(settings, sizes)
         require_examples(sizes, settings.query_tasks, settings.queries, settings.way)
 
     def steps_per_epoch(self) -> int:
-        settings = self.settings
-        per_task = (settings.way or len(self.learner.kind.labels)) * (settings.shot + settings.queries)
-        tasks = len(settings.tasks) if settings.episodes == "pooled" else 1
-        return math.ceil(sum(self._support_sizes().values()) / (tasks * per_task))
+        tasks_in_episode = len(self.tasks) if self._pooled else 1
+        return math.ceil(self.episodes_per_epoch(self.settings.examples_needed) / tasks_in_episode)
 
-    def shared_state(self) -> dict[str, Flat]:
+    def shared_state(self) -> State:
         return self._moments.named("adam")
 
     def step(self, step: int) -> None:
@@ -79,51 +82,30 @@ class ProtoNet(Method[ProtoNetSettings]):
         classes, support, queries = self.episode(step)
         share = learner.forward(np.concatenate([support, queries]), step)
         is_query = share.places >= len(support)
-        in_class = share.labels[:, None] == torch.from_numpy(classes).to(share.labels.device, non_blocking=True)
+        in_class = share.targets[:, None] == torch.from_numpy(classes).to(share.targets.device, non_blocking=True)
         supports_class = in_class & ((share.places >= 0) & ~is_query)[:, None]
 
         class_sums = learner.mesh.sum_over_shards(supports_class.float().T @ share.embeddings)
         prototypes = class_sums / (len(support) / len(classes))  # Eq. 4
         distances = (share.embeddings[:, None] - prototypes).square().sum(-1)
         dce = -((-distances).log_softmax(-1) * in_class).sum(-1)  # Eq. 5 and 6
-        ce = learner.kind.losses(share.logits, share.labels)
 
-        self.engine.use_moments(self._moments, steps_taken=step)
-        losses = settings.dce_weight * dce + settings.ce_weight * ce
-        learner.descend(share, losses, is_query, len(queries), self.lr(step))
+        losses = settings.dce_weight * dce + settings.ce_weight * share.losses()
+        self.engine.step(learner.mean(share, losses, is_query, len(queries)), self.lr(step), share.kind.head)
 
     def episode(self, step: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The episode's classes, its support examples and its queries, which never overlap."""
-        settings, tasks = self.settings, self.settings.tasks
-        if settings.episodes == "single":
-            tasks = draw_tasks(self.learner.random(Purpose.TASKS, step), self._support_sizes(), 1, settings.temperature)
+        settings, tasks = self.settings, self.tasks if self._pooled else self.draw_tasks(step, 1)
         random = self.learner.random(Purpose.EXAMPLES, step)
-        classes = draw_classes(random, self._classes, settings.way)
+        classes = draw_classes(random, len(self.pools[tasks[0]]), settings.way)
         support, queries = [], []
         for task, shot in (dict.fromkeys(settings.query_tasks, 0) | dict.fromkeys(tasks, settings.shot)).items():
             for label in classes:
-                drawn = random.choice(self._pools[task][label], shot + settings.queries, replace=False)
+                drawn = random.choice(self.pools[task][label], shot + settings.queries, replace=False)
                 support.append(drawn[:shot])
                 queries.append(drawn[shot:])
         return classes, np.concatenate(support), np.concatenate(queries)
 
     def model(self, scorer: Scorer) -> Weights:
-        weights = super().model(scorer)
-        if self.settings.predict == "head":
-            return weights
-        # The nearest prototype is a linear rule, 2 mu . x - |mu|^2, so it can replace the output layer.
-        prototypes = torch.from_numpy(self._prototypes(scorer, weights))
-        matrix, bias = 2 * prototypes, -prototypes.square().sum(-1)
-        layer = scorer.skeleton.output_layer
-        # What all classes share decides nothing, and would cost bf16 its precision.
-        return weights | {f"{layer}.weight": matrix - matrix.mean(0), f"{layer}.bias": bias - bias.mean()}
-
-    def _prototypes(self, scorer: Scorer, weights: Weights) -> np.ndarray:
-        random, corpus = self.learner.random(Purpose.PROTOTYPES), self.learner.corpus
-        pools = [pool for task in self.settings.tasks for pool in self._pools[task]]
-        examples = np.concatenate([random.permutation(pool)[: self.settings.prototype_shot] for pool in pools])
-        embeddings = scorer.embeddings(weights, corpus, examples)
-        return np.stack([embeddings[corpus.labels[examples] == label].mean(0) for label in range(self._classes)])
-
-    def _support_sizes(self) -> dict[str, int]:
-        return {task: self.learner.corpus.sizes[task] for task in self.settings.tasks}
+        weights, settings = super().model(scorer), self.settings
+        return weights if settings.predict == "head" else self.with_prototypes(weights, scorer, settings.prototype_shot)

@@ -4,30 +4,24 @@ theta <- theta + beta * mean_i(theta_i - theta)        (Eq. 3)
 """
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveFloat, PositiveInt, model_validator
 
-from metalearn.config.settings import Fraction, StageSettings
-from metalearn.data.sampling import Purpose, draw_classes, draw_rounds, draw_tasks
-from metalearn.engine.base import Flat
+from metalearn.config.settings import Fraction
+from metalearn.data.sampling import Purpose, draw_rounds
+from metalearn.engine.base import State
 from metalearn.engine.learner import Learner
-from metalearn.engine.method import ClassSizes, Method, require_examples
+from metalearn.methods.episodic import Episodic, EpisodicSettings
 
 
-class ReptileSettings(StageSettings):
-    shot: PositiveInt = 8
-    """Examples of each class in an inner batch."""
-    way: Annotated[int, Field(ge=2)] | None = None
-    """Classes in an inner batch, drawn once for each task in the queue. The default is all."""
+class ReptileSettings(EpisodicSettings):
     inner_steps: PositiveInt = 3
     """AdamW steps on each task."""
     queue: PositiveInt = 4
     """Tasks in an outer step, whatever the number of ranks."""
-    temperature: PositiveFloat = 1.0
-    """Tasks are drawn in proportion to size ** (1 / temperature)."""
     update: Literal["parallel", "serial"] = "parallel"
     """parallel starts every task from the same weights (Eq. 3); serial starts each where the last one ended."""
     outer_lr: PositiveFloat = 1.0
@@ -45,13 +39,12 @@ class ReptileSettings(StageSettings):
         return {"adam_state": "keep", **given} if given.get("update") == "serial" else given
 
 
-class Reptile(Method[ReptileSettings]):
+class Reptile(Episodic[ReptileSettings]):
     Settings = ReptileSettings
 
     def __init__(self, settings: ReptileSettings, learner: Learner) -> None:
         super().__init__(settings, learner)
         engine, mesh = self.engine, learner.mesh
-        self._pools = {task: learner.corpus.by_class(task, len(learner.kind.labels)) for task in settings.tasks}
         self._my_slots = range(mesh.group, settings.queue, mesh.groups)
         self._theta, self._delta = engine.zeros(), engine.zeros()
         self._velocity = engine.zeros() if settings.outer_momentum else None
@@ -63,27 +56,21 @@ class Reptile(Method[ReptileSettings]):
     def deals_tasks(cls, settings: ReptileSettings) -> bool:
         return settings.update == "parallel"
 
-    @classmethod
-    def check(cls, settings: ReptileSettings, sizes: ClassSizes) -> None:
-        require_examples(sizes, settings.tasks, settings.shot, settings.way)
-
     def steps_per_epoch(self) -> int:
-        settings = self.settings
-        batch_size = (settings.way or len(self.learner.kind.labels)) * settings.shot
-        return math.ceil(len(self.learner.corpus) / (settings.queue * settings.inner_steps * batch_size))
+        return math.ceil(self.episodes_per_epoch(self.settings.inner_steps * self.settings.shot) / self.settings.queue)
 
-    def shared_state(self) -> dict[str, Flat]:
+    def shared_state(self) -> State:
         return {"velocity": self._velocity} if self._velocity else {}
 
-    def own_state(self) -> dict[str, Flat]:
+    def own_state(self) -> State:
         kept = self._moments if self.settings.adam_state == "keep" else {}
-        return {name: flats for slot, moments in kept.items() for name, flats in moments.named(f"adam{slot}").items()}
+        return {name: value for slot, moments in kept.items() for name, value in moments.named(f"adam{slot}").items()}
 
     def step(self, step: int) -> None:
-        serial, queue = self.settings.update == "serial", self.queue(step)
+        serial, queue = self.settings.update == "serial", self.draw_tasks(step, self.settings.queue)
         self._remember_theta()
         for slot in self._my_slots:
-            self._choose_adam_state(step, slot)
+            self._choose_adam_state(slot)
             for inner, batch in enumerate(self.inner_batches(queue[slot], step, slot)):
                 self.learner.fit(batch, self.lr(step), step, slot, inner)
             if not serial or slot == len(queue) - 1:
@@ -91,25 +78,17 @@ class Reptile(Method[ReptileSettings]):
         self.learner.mesh.sum_over_groups(self._delta)
         self._outer_update(step)
 
-    def queue(self, step: int) -> list[str]:
-        random = self.learner.random(Purpose.TASKS, step)
-        return draw_tasks(random, self.learner.corpus.sizes, self.settings.queue, self.settings.temperature)
-
     def inner_batches(self, task: str, step: int, slot: int) -> np.ndarray:
         """One row of examples for each inner step."""
-        settings, pools = self.settings, self._pools[task]
-        random = self.learner.random(Purpose.EXAMPLES, step, slot)
-        classes = draw_classes(random, len(pools), settings.way)
-        return np.hstack([draw_rounds(random, pools[c], settings.inner_steps, settings.shot) for c in classes])
+        settings, random = self.settings, self.learner.random(Purpose.EXAMPLES, step, slot)
+        pools, shares = self.draw_pools(random, task)
+        return np.hstack([draw_rounds(random, pool, settings.inner_steps, shares * settings.shot) for pool in pools])
 
-    def _choose_adam_state(self, step: int, slot: int) -> None:
+    def _choose_adam_state(self, slot: int) -> None:
         moments = self._moments[slot if self._moments_per_slot else 0]
         if self.settings.adam_state == "reset":
             moments.reset()
-            tasks_done = 0
-        else:
-            tasks_done = step if self._moments_per_slot else step * self.settings.queue + slot
-        self.engine.use_moments(moments, steps_taken=tasks_done * self.settings.inner_steps)
+        self.engine.use_moments(moments)
 
     @torch.no_grad()
     def _remember_theta(self) -> None:

@@ -8,7 +8,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from metalearn.config.settings import StageSettings
 from metalearn.data.sampling import Purpose
-from metalearn.engine.base import Flat
+from metalearn.engine.base import State
 from metalearn.engine.learner import Learner
 from metalearn.engine.method import Method
 
@@ -26,25 +26,29 @@ class Supervised(Method[SupervisedSettings]):
     Settings = SupervisedSettings
 
     def __init__(self, settings: SupervisedSettings, learner: Learner) -> None:
+        corpus, kinds = learner.corpus, np.array([learner.kinds[task].name for task in learner.corpus.names])
+        self._pools = [np.flatnonzero((kinds == kind)[corpus.tasks]) for kind in np.unique(kinds)]
+        self._epoch, self._batches = -1, list[np.ndarray]()
         super().__init__(settings, learner)
         self._moments = self.engine.new_moments()
-        self._epoch, self._order = -1, np.empty(0, int)
 
     def steps_per_epoch(self) -> int:
-        return math.ceil(len(self.learner.corpus) / self.settings.batch_size)
+        return sum(math.ceil(len(pool) / self.settings.batch_size) for pool in self._pools)
 
-    def shared_state(self) -> dict[str, Flat]:
+    def shared_state(self) -> State:
         return self._moments.named("adam")
 
     def step(self, step: int) -> None:
-        self.engine.use_moments(self._moments, steps_taken=step)
         self.learner.fit(self.batch(step), self.lr(step), step)
 
     def batch(self, step: int) -> np.ndarray:
-        """Every example comes once in an epoch, so an epoch's last batch may be short."""
+        """Every example comes once in an epoch. A batch needs one head, so it holds tasks of one kind."""
         epoch, index = divmod(step, self.steps_per_epoch())
         if epoch != self._epoch:
-            random = self.learner.random(Purpose.EXAMPLES, epoch)
-            self._epoch, self._order = epoch, random.permutation(len(self.learner.corpus))
-        size = self.settings.batch_size
-        return self._order[index * size : (index + 1) * size]
+            random, size = self.learner.random(Purpose.EXAMPLES, epoch), self.settings.batch_size
+            orders = [random.permutation(pool) for pool in self._pools]
+            batches = [order[start : start + size] for order in orders for start in range(0, len(order), size)]
+            if len(orders) > 1:
+                batches = [batches[place] for place in random.permutation(len(batches))]
+            self._epoch, self._batches = epoch, batches
+        return self._batches[index]

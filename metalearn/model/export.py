@@ -14,15 +14,29 @@ from metalearn.model.vocabulary import CompactEmbedding
 
 
 @torch.no_grad()
-def export_weights(stock: Any, network: Network, weights: Weights, folder: Path) -> None:
-    """`stock` is a fresh load of the model that `network` started from; it supplies the unused vocabulary."""
+def export_weights(stock: Any, network: Network, weights: Weights, head: str, folder: Path) -> None:
+    """`stock` is a fresh load of the model that `network` started from; it supplies the unused vocabulary.
+
+    A configuration describes one head, so the folder loads as a classifier or as a span model, by `head`.
+    """
     for name, parameter in stock.named_parameters():
         module = network.stock.get_submodule(name.rpartition(".")[0])
         if isinstance(module, CompactEmbedding):
             module.restore(weights[name], parameter)
         else:
             parameter.data = weights[name]
-    stock.save_pretrained(folder)
+    (_as_span_model(stock) if head == "span" else stock).save_pretrained(folder)
+
+
+def _as_span_model(stock: Any) -> Any:
+    from transformers import AutoModelForQuestionAnswering
+
+    stock.config.update({"id2label": {0: "start", 1: "end"}, "label2id": {"start": 0, "end": 1}, "problem_type": None})
+    with torch.device("meta"):
+        model = AutoModelForQuestionAnswering.from_config(stock.config)
+    weights = stock.state_dict()
+    model.load_state_dict({name: weights[name] for name in model.state_dict()}, assign=True)
+    return model
 
 
 def export_tokenizer(source: Path, max_length: int, folder: Path) -> None:

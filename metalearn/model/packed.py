@@ -17,7 +17,7 @@ def can_pack(config: Any) -> bool:
 
 def classify_packed(stock: Any, batch: Batch) -> tuple[Tensor, Tensor]:
     """The head's hidden layer and the logits."""
-    states, head = _first_token_states(stock.base_model, batch), stock.classifier
+    states, head = packed_states(stock.base_model, batch, first_only=True)[-1], stock.classifier
     if stock.config.model_type == "bert":
         hidden = stock.base_model.pooler(states[:, None])
         return hidden, head(stock.dropout(hidden))
@@ -25,7 +25,8 @@ def classify_packed(stock: Any, batch: Batch) -> tuple[Tensor, Tensor]:
     return hidden, head.out_proj(head.dropout(hidden))
 
 
-def _first_token_states(encoder: Any, batch: Batch) -> Tensor:
+def packed_states(encoder: Any, batch: Batch, first_only: bool = False) -> list[Tensor]:
+    """With `first_only`, the last layer computes nothing but each sequence's first token."""
     starts = batch.lengths.cumsum() - batch.lengths
     ids, types, positions, firsts = (
         torch.from_numpy(array).to(encoder.device, non_blocking=True)
@@ -35,15 +36,15 @@ def _first_token_states(encoder: Any, batch: Batch) -> Tensor:
     from_all, from_first = plan_attention(
         batch.lengths, encoder.config.num_attention_heads, states.dtype, states.device
     )
-    layers = encoder.encoder.layer
+    layers, outputs = encoder.encoder.layer, [states]
     for layer in layers:
-        # The head reads only the first token, so the last layer computes nothing else.
-        queries, attend = (states[firsts], from_first) if layer is layers[-1] else (states, from_all)
+        queries, attend = (states[firsts], from_first) if first_only and layer is layers[-1] else (states, from_all)
         block = layer.attention.self
         context = attend(block.query(queries), block.key(states), block.value(states), block.dropout)
         attended = layer.attention.output(context, queries)
         states = layer.output(layer.intermediate(attended), attended)
-    return states
+        outputs.append(states)
+    return outputs
 
 
 def _positions(config: Any, batch: Batch, starts: np.ndarray) -> np.ndarray:

@@ -11,23 +11,36 @@ from metalearn.data.corpus import Batch
 
 def classify_padded(stock: Any, output_layer: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
     """What enters the output layer, and the logits."""
+    seen: list[Tensor] = []
+    with output_layer.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0])):
+        logits = stock(**_inputs(stock, batch)).logits
+    return seen[-1], logits
+
+
+def padded_states(encoder: Any, batch: Batch) -> list[Tensor]:
+    inputs = _inputs(encoder, batch)
+    layers = encoder(**inputs, output_hidden_states=True).hidden_states
+    return [states[inputs["attention_mask"].bool()] for states in layers]
+
+
+def pad_tokens(values: Tensor, lengths: np.ndarray, filler: float) -> Tensor:
+    """From [token, ...] to [sequence, place, ...]."""
+    return nn.utils.rnn.pad_sequence(list(values.split(lengths.tolist())), batch_first=True, padding_value=filler)
+
+
+def padding_token(config: Any) -> int:
+    return getattr(config, "pad_token_id", None) or 0
+
+
+def _inputs(model: Any, batch: Batch) -> dict[str, Tensor]:
     real = np.arange(batch.lengths.max()) < batch.lengths[:, None]
-    if getattr(stock.config, "summary_type", None) == "last":  # its head reads the last position
+    if getattr(model.config, "summary_type", None) == "last":  # its head reads the last position
         real = real[:, ::-1]
 
     def pad(values: np.ndarray, filler: int) -> Tensor:
         padded = np.full(real.shape, filler)
         padded[real] = values
-        return torch.from_numpy(padded).to(stock.device, non_blocking=True)
+        return torch.from_numpy(padded).to(model.device, non_blocking=True)
 
-    inputs = {"input_ids": pad(batch.ids, padding_token(stock.config)), "attention_mask": pad(np.ones(1), 0)}
-    if batch.types.any():
-        inputs["token_type_ids"] = pad(batch.types, 0)
-    seen: list[Tensor] = []
-    with output_layer.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0])):
-        logits = stock(**inputs).logits
-    return seen[-1], logits
-
-
-def padding_token(config: Any) -> int:
-    return getattr(config, "pad_token_id", None) or 0
+    inputs = {"input_ids": pad(batch.ids, padding_token(model.config)), "attention_mask": pad(np.ones(1), 0)}
+    return inputs | ({"token_type_ids": pad(batch.types, 0)} if batch.types.any() else {})

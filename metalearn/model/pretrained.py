@@ -60,7 +60,10 @@ def find_model(name: str, cache: Path, download: bool = True) -> Pretrained:
 def load_tokenizer(folder: Path, _digest: str) -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        raise UserError(f"cannot load the tokenizer in {folder} ({describe(error)})") from None
 
 
 def weight_bytes(folder: Path) -> int:

@@ -5,14 +5,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from metalearn.errors import UserError, describe
 
+SPAN_LAYER = "qa_outputs"  # its name in every question-answering model of transformers
 
-def load_stock(folder: Path, labels: Sequence[str], dropout: float, seed: int) -> Any:
+
+def load_stock(folder: Path, labels: Sequence[str], dropout: float, seed: int, spans: bool = False) -> Any:
+    """With `spans`, it also gets a head for answer spans: the folder's own, or else a new one."""
     import transformers
-    from safetensors import SafetensorError
 
     transformers.logging.set_verbosity_error()  # a new head is expected, and needs no table of warnings
     transformers.logging.disable_progress_bar()
@@ -40,7 +43,20 @@ def load_stock(folder: Path, labels: Sequence[str], dropout: float, seed: int) -
         order = [saved_labels.index(label) for label in labels]
         for parameter in stock.get_submodule(output_layer_name(stock)).parameters():
             parameter.data = parameter.data[order]
+    if spans:
+        stock.add_module(SPAN_LAYER, _span_layer(folder, config))
     return stock
+
+
+def _span_layer(folder: Path, config: Any) -> nn.Linear:
+    layer = nn.Linear(config.hidden_size, 2)
+    nn.init.normal_(layer.weight, std=getattr(config, "initializer_range", 0.02))
+    nn.init.zeros_(layer.bias)
+    for path in folder.glob("model*.safetensors"):
+        with safe_open(path, "pt") as file:
+            if f"{SPAN_LAYER}.weight" in file.keys():  # noqa: SIM118 (it is no dict)
+                layer.load_state_dict({name: file.get_tensor(f"{SPAN_LAYER}.{name}") for name in ("weight", "bias")})
+    return layer
 
 
 def output_layer_name(stock: Any) -> str:

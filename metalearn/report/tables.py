@@ -1,8 +1,5 @@
 """A grid's results, a row for each cell."""
 
-import csv
-import io
-import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +8,9 @@ from typing import Any
 from metalearn.experiments.folders import StageFolder
 from metalearn.experiments.manifest import CellRecord, Manifest
 from metalearn.files import write_text
+from metalearn.report.formats import csv_table, figure_text, markdown_table, markdown_text
+
+UNLIKE = "†"
 
 
 @dataclass(frozen=True)
@@ -65,16 +65,13 @@ def readable_rows(results: Sequence[CellResult]) -> tuple[list[str], list[list[s
     rows = [
         {
             "cell": result.cell.name,
-            "seeds": f"{result.seeds}/{len(result.cell.stages)}" if result.cell.stages else "",
-            "dev": _figure(result.dev),
-            "test": _figure(result.test) + (f" ± {result.test_spread:.2f}" if result.test_spread is not None else ""),
+            "seeds": f"{result.seeds}/{len(result.cell.stages)}",
+            "dev": figure_text(result.dev),
+            "test": figure_text(result.test)
+            + (f" ± {result.test_spread:.2f}" if result.test_spread is not None else ""),
             "n": str(result.test_rows or ""),
-            "published": _figure(result.cell.published),
-            "note": f"skipped: {result.cell.skip}"
-            if result.cell.skip
-            else "zero-shot"
-            if result.cell.facts["zero_shot"]
-            else "",
+            "published": figure_text(result.cell.published) + UNLIKE * bool(result.cell.unlike),
+            "note": "zero-shot" if result.cell.facts["zero_shot"] else "",
         }
         for result in results
     ]
@@ -83,9 +80,8 @@ def readable_rows(results: Sequence[CellResult]) -> tuple[list[str], list[list[s
 
 
 def caveat(manifest: Manifest) -> str:
-    if manifest.overridden and any(cell.published is not None for cell in manifest.cells):
-        return f"The published figures are for other settings: this launch changed {', '.join(manifest.overridden)}."
-    return ""
+    unlike = sorted({setting for cell in manifest.cells for setting in cell.unlike})
+    return f"{UNLIKE} Our setting is unlike the published figure's, in: {', '.join(unlike)}." if unlike else ""
 
 
 def record_rows(results: Sequence[CellResult]) -> tuple[list[str], list[list[Any]]]:
@@ -97,25 +93,6 @@ def record_rows(results: Sequence[CellResult]) -> tuple[list[str], list[list[Any
 
 
 def write_tables(manifest: Manifest, results: Sequence[CellResult]) -> None:
-    header, rows = readable_rows(results)
-    lines = [header, ["---"] * len(header), *([_markdown_text(text) for text in row] for row in rows)]
-    table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    write_text(manifest.folder / "results.md", f"{table}\n{caveat(manifest)}".rstrip() + "\n")
-
-    header, records = record_rows(results)
-    text = io.StringIO()
-    csv.writer(text).writerows([_spreadsheet_text(value) for value in row] for row in (header, *records))
-    write_text(manifest.folder / "results.csv", text.getvalue())
-
-
-def _figure(value: float | None) -> str:
-    return "" if value is None else f"{value:.2f}"
-
-
-def _markdown_text(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", " ".join(text.split()))
-
-
-def _spreadsheet_text(value: Any) -> Any:
-    """A leading quote keeps a spreadsheet from running the text as a formula."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    table = markdown_table(*readable_rows(results))
+    write_text(manifest.folder / "results.md", f"{table}\n{markdown_text(caveat(manifest))}".rstrip() + "\n")
+    write_text(manifest.folder / "results.csv", csv_table(*record_rows(results)))

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -143,16 +142,15 @@ class Upload:
         self._wandb.summary.update(scores)
 
     def _log_grid(self, results: list[CellResult]) -> None:
-        from metalearn.report.heatmaps import draw, panels
+        from metalearn.report.heatmaps import heat_maps
 
         summary: dict[str, Any] = {"cells_done": sum(r.seeds == len(r.cell.stages) > 0 for r in results)}
         for split in ("dev", "test"):
             summary |= {f"{split}/{r.cell.name}": getattr(r, split) for r in results if getattr(r, split) is not None}
-            found = panels(results, split)
-            scores = [score for panel in found.values() for score in panel.values()]
-            for title, panel in found.items():
-                key = re.sub(r"[^\w=+., ()-]", "_", title)  # it becomes a file's name
-                summary[f"{split} heat maps/{key}"] = wandb.Image(draw(title, panel, min(scores), max(scores)))
+            if png := heat_maps(results, split):
+                image = self._run.folder / f"{split}.png"
+                image.write_bytes(png)
+                summary[f"{split}_by_shot_and_languages"] = wandb.Image(str(image))
         self._wandb.log(summary)
         header, rows = record_rows(results)
         try:

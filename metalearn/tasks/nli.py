@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from metalearn.config.settings import Layout
-from metalearn.data.examples import Examples
+from metalearn.config.settings import Layout, Lengths
+from metalearn.data.examples import Example
 from metalearn.data.schema import Schema
-from metalearn.data.store import TokenStore
-from metalearn.data.tables import Table, read_table
+from metalearn.data.store import Encoded, TokenStore
+from metalearn.data.tables import Record, Table
 from metalearn.errors import UserError
 from metalearn.tasks.base import TaskKind
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-SCHEMA = Schema(
+# FarsTail marks the test pairs that a model reading the hypothesis alone, or counting shared words, gets wrong.
+_HARD = ("hypothesis", "overlap")
+_FIELDS = ["premise", "hypothesis", "label"]
+_SCHEMA = Schema(
     names={
         "premise": ["premise", "sentence1", "sent1", "text_a", "s1"],
         "hypothesis": ["hypothesis", "sentence2", "sent2", "hypo", "text_b", "s2"],
         "label": ["gold_label", "label", "gold", "labels"],
         "language": ["language", "lang"],
+        **{f"hard_{bias}": [f"hard({bias})"] for bias in _HARD},
     },
-    required=["premise", "hypothesis", "label"],
+    order=_FIELDS,
+    required=_FIELDS,
 )
 _SPELLINGS = (
     ("entailment", "e", "entails", "entail"),
@@ -37,49 +44,70 @@ _NO_GOLD = ("", "-", "xx", "hidden")
 
 
 class NLI(TaskKind):
-    version = 1
+    name, version, head, metric = "nli", 2, "classifier", "accuracy"
     labels = tuple(spellings[0] for spellings in _SPELLINGS)
-    metric = "accuracy"
 
-    def read(self, path: Path, layout: Layout, language: str | None, into: Examples) -> None:
-        table = read_table(path, SCHEMA, layout)
-        meanings = _label_meanings(table, layout)
-        wanted = _language_to_keep(table, language)
-        for number, record in table.rows:
-            if wanted and _text(record["language"]) != wanted:
-                into.skipped["in another language"] += 1
-                continue
-            label = _text(record.get("label"))
-            if label not in meanings:
-                raise table.error(number, _unknown_label(record["label"]))
-            premise, hypothesis = (_sentence(table, number, record[field]) for field in ("premise", "hypothesis"))
-            if (meaning := meanings[label]) is None:
-                into.skipped["without a gold label"] += 1
-            elif not premise or not hypothesis:
-                into.skipped["with an empty sentence"] += 1
-            else:
-                into.add(premise, hypothesis, meaning)
+    def read(self, path: Path, layout: Layout, language: str | None, with_gold: bool = True) -> Iterator[Example]:
+        table = Table(path, _SCHEMA if with_gold else _SCHEMA.requiring(_FIELDS[:2]), layout)
+        meanings, wanted = _label_meanings(table, layout) if with_gold else {}, _language_to_keep(table, language)
+        for place, record in table:
+            premise, hypothesis = (table.text(place, record.get(field)).strip() for field in _FIELDS[:2])
+            example = Example(premise, hypothesis, notes=_hardness(record))
+            if wanted and _text(record.get("language")) != wanted:
+                example.skip = "in another language"
+            elif with_gold:
+                if (label := _text(record.get("label"))) not in meanings:
+                    raise table.error(place, _unknown_label(record["label"]))
+                example.gold = meanings[label]
+                if example.gold is None:
+                    example.skip = "without a gold label"
+                elif not premise or not hypothesis:
+                    example.skip = "with an empty sentence"
+            yield example
 
-    def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return -logits.log_softmax(-1).gather(-1, labels[:, None]).squeeze(-1)
+    def label_number(self, label: Any) -> int:
+        if _text(label) not in _LABEL_OF:
+            raise UserError(f"unknown label {str(label)[:60]!r}. Expected entailment, neutral or contradiction")
+        return _LABEL_OF[_text(label)]
 
-    def scores(self, logits: np.ndarray, store: TokenStore) -> dict[str, float]:
-        return {"n": len(store), "accuracy": 100 * float(np.mean(logits.argmax(-1) == store.labels))}
+    def max_length(self, lengths: Lengths) -> int:
+        return lengths.max_length
 
-    def predictions(self, logits: np.ndarray, store: TokenStore) -> list[dict[str, Any]]:
-        odds = np.exp(logits - logits.max(-1, keepdims=True), dtype=np.float64)
+    def _encode(self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths) -> Encoded:
+        pairs = [example.first for example in examples], [example.second for example in examples]
+        encoded = tokenizer(*pairs, truncation=True, max_length=lengths.max_length, return_attention_mask=False)
+        ids = np.fromiter(itertools.chain.from_iterable(encoded["input_ids"]), np.int32)
+        types = np.zeros(len(ids), np.uint8)
+        if "token_type_ids" in encoded:
+            types[:] = list(itertools.chain.from_iterable(encoded["token_type_ids"]))
+        labels = np.array([-1 if example.gold is None else example.gold for example in examples])
+        arrays: dict[str, Any] = {"ids": ids, "types": types, "lengths": np.array(list(map(len, encoded["input_ids"])))}
+        arrays |= {"classes": labels, "targets": labels, "rows": np.array([example.row for example in examples])}
+        return Encoded(arrays, {example.row: example.notes for example in examples if example.notes})
+
+    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return -logits.log_softmax(-1).gather(-1, targets[:, None]).squeeze(-1)
+
+    def decode(self, outputs: np.ndarray, store: TokenStore, abstain: bool | None = None) -> list[dict[str, Any]]:
+        odds = np.exp(outputs - outputs.max(-1, keepdims=True), dtype=np.float64)
         probabilities = (odds / odds.sum(-1, keepdims=True)).round(4).tolist()
+        rows = zip(store.rows.tolist(), store.classes, outputs.argmax(-1), probabilities, strict=True)
         return [
             {
                 "row": row,
-                "gold": self.labels[gold],
+                **({"gold": self.labels[gold]} if gold >= 0 else {}),
                 "prediction": self.labels[predicted],
                 "probabilities": dict(zip(self.labels, chances, strict=True)),
+                **store.notes().get(row, {}),
             }
-            for row, gold, predicted, chances in zip(
-                store.rows.tolist(), store.labels, logits.argmax(-1), probabilities, strict=True
-            )
+            for row, gold, predicted, chances in rows
         ]
+
+    def stated_gold(self, example: Example) -> str:
+        return self.labels[example.gold]
+
+    def judge(self, prediction: Any, gold: Any, language: str | None) -> dict[str, float]:
+        return {"accuracy": float(prediction is not None and self.labels[self.label_number(prediction)] == gold)}
 
 
 def _text(value: Any) -> str:
@@ -87,20 +115,16 @@ def _text(value: Any) -> str:
     return "" if value is None else str(value).strip().casefold().removesuffix(".0")
 
 
-def _sentence(table: Table, number: int, value: Any) -> str:
-    if isinstance(value, list | dict | bytes):
-        raise table.error(number, f"a sentence must be text, not {type(value).__name__}")
-    text = "" if value is None else str(value).strip()
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise table.error(number, "a sentence holds half of a \\u escape pair") from None
-    return text
+def _hardness(record: Record) -> dict[str, Any] | None:
+    hard = {bias: _text(record[f"hard_{bias}"]) in ("1", "true") for bias in _HARD if f"hard_{bias}" in record}
+    return {"hard": hard} if hard else None
 
 
 def _language_to_keep(table: Table, language: str | None) -> str | None:
-    held = {_text(record.get("language")) for _, record in table.rows} - {""}
-    if language is None or len(held) < 2:
+    if language is None or not any("language" in record for _, record in itertools.islice(table, 1)):
+        return None
+    held = {_text(record.get("language")) for _, record in table} - {""}
+    if len(held) < 2:
         return None
     if _text(language) not in held:
         raise UserError(f"{table.path} holds the languages {', '.join(sorted(held))}, and the task's is {language}")
@@ -110,7 +134,7 @@ def _language_to_keep(table: Table, language: str | None) -> str | None:
 def _label_meanings(table: Table, layout: Layout) -> dict[str, int | None]:
     """What each label that the file may hold stands for. None is no gold label."""
     known: dict[str, int | None] = {**_LABEL_OF, **dict.fromkeys(_NO_GOLD)}
-    stated = layout.labels or table.label_names or {}
+    stated = layout.labels or table.label_names() or {}
     names: dict[Any, str | None] = {-1: None, **dict(enumerate(stated))} if isinstance(stated, list) else stated
     for name in names.values():
         if _text(name) not in known:

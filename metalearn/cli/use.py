@@ -1,0 +1,69 @@
+"""Using a trained model."""
+
+import json
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from metalearn.cli.common import Json, Overrides, emit
+from metalearn.cli.run import describe_metrics
+
+
+def predict(
+    model: Annotated[str, typer.Argument(help="A stage's folder, a model's folder, or a hub name.")],
+    file: Path,
+    overrides: Overrides = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write here, and not to stdout.")] = None,
+    support: Annotated[Path | None, typer.Option(help="Labelled pairs, to classify by their prototypes.")] = None,
+    abstain: Annotated[bool, typer.Option("--abstain", help="Let a QA model give an empty answer.")] = False,
+) -> None:
+    """Label a file's pairs, or answer its questions, as JSON Lines.
+
+    It takes a task's settings for reading (columns, labels, quoting, language), and precision.
+    """
+    from metalearn.config.documents import validate
+    from metalearn.config.overrides import nested, parse_overrides
+    from metalearn.config.settings import Experiment
+    from metalearn.errors import UserError
+    from metalearn.experiments.predictor import Predictor
+    from metalearn.files import publishing
+
+    reading = nested(parse_overrides(overrides or []))
+    precision = validate(Experiment, {"precision": reading.pop("precision", "auto")}, "predict").precision
+    for path in filter(None, (file, support)):
+        if not path.is_file():
+            raise UserError(f"{path}: no such file")
+        if output and output.exists() and output.samefile(path):
+            raise UserError(f"{output} is an input, and would be overwritten")
+    predictor = Predictor(model, precision)
+    if support:
+        predictor = predictor.with_support(support, **reading)
+    with ExitStack() as stack:
+        stream = sys.stdout
+        if output:
+            stream = stack.enter_context(stack.enter_context(publishing(output)).open("w", encoding="utf-8"))
+        for record in predictor.predict(file, abstain, **reading):
+            print(json.dumps(record, ensure_ascii=False), file=stream)
+
+
+def score(
+    gold: Path,
+    predictions: Path,
+    overrides: Overrides = None,
+    language: Annotated[str | None, typer.Option(help="Decides how answers are compared.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Score a file of predictions. For QA it may be the usual JSON map from id to answer."""
+    from metalearn.config.overrides import nested, parse_overrides
+    from metalearn.tasks import scoring
+
+    reading = nested(parse_overrides(overrides or [])) | ({"language": language} if language else {})
+    scores = scoring.score(gold, predictions, **reading)
+    counts = {name: scores[name] for name in ("missing", "skipped")}
+    figures = {name: value for name, value in scores.items() if name not in counts}
+    text = f"{describe_metrics(figures)} on {scores['n']:,} rows"
+    text += f"; {counts['missing']:,} had no prediction, and count as wrong" * bool(counts["missing"])
+    emit(scores, text + f"; {counts['skipped']:,} were skipped" * bool(counts["skipped"]), as_json)

@@ -1,0 +1,48 @@
+"""Text files, read a line at a time and as often as needed."""
+
+import gzip
+import json
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from metalearn.errors import UserError
+
+
+@dataclass(frozen=True)
+class Lines:
+    path: Path
+
+    def __iter__(self) -> Iterator[str]:
+        opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
+        try:
+            with opener(self.path, "rt", encoding="utf-8-sig", newline="") as file:
+                yield from file
+        except UnicodeDecodeError:
+            advice = "Save it as UTF-8 TSV, CSV or JSON Lines, or as Parquet"
+            raise UserError(f"{self.path} is not UTF-8 text. {advice}") from None
+        except (OSError, EOFError, zlib.error) as error:
+            raise UserError(f"cannot read {self.path}: {getattr(error, 'strerror', None) or error}") from None
+
+    def first(self) -> str:
+        """The first line that is not blank."""
+        for line in self:
+            if line.strip():
+                return line
+        raise UserError(f"{self.path} is empty")
+
+    def json_values(self) -> Iterator[tuple[int, Any]]:
+        """Each line's value in JSON Lines, with its number; or the one value of a JSON file, with 0."""
+        first = self.first().strip()
+        if first.startswith("[") or (first.startswith("{") and not first.endswith("}")):
+            yield 0, self._parse("".join(self), 1)
+        else:
+            yield from ((number, self._parse(line, number)) for number, line in enumerate(self, 1) if line.strip())
+
+    def _parse(self, text: str, line: int) -> Any:
+        try:
+            return json.loads(text.rstrip())
+        except json.JSONDecodeError as error:
+            raise UserError(f"{self.path}, line {line + error.lineno - 1}: not valid JSON ({error.msg})") from None

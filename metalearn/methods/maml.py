@@ -1,0 +1,137 @@
+"""MAML: learn the weights from which a few gradient steps on a task do best on that task's queries.
+
+theta_i = theta - alpha * grad L(theta, support_i)      (Eq. 9)
+minimise the mean over tasks of L(theta_i, queries_i)   (Eq. 10, here with AdamW)
+"""
+
+import math
+from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from metalearn.config.settings import Parallel
+from metalearn.data.sampling import Purpose
+from metalearn.engine.base import State
+from metalearn.engine.learner import Learner, Share
+from metalearn.engine.plain import PlainEngine
+from metalearn.engine.scoring import Scorer
+from metalearn.errors import UserError
+from metalearn.methods.episodic import Episodic, EpisodicSettings, require_labels
+from metalearn.model.network import Weights, with_prototypes
+from metalearn.tasks.base import TaskKind
+
+
+class MamlSettings(EpisodicSettings):
+    queries: PositiveInt = 4
+    """Query examples of each class."""
+    queue: PositiveInt = 4
+    """Tasks in an outer step, whatever the number of ranks."""
+    inner_steps: PositiveInt = 1
+    """Plain gradient steps on a task's support set."""
+    inner_lr: PositiveFloat = 1e-3
+    """Their rate, alpha. `lr` is the outer rate."""
+    order: Literal["second", "first"] = "second"
+    """second differentiates through the inner steps; first takes their gradients as constants."""
+
+    @property
+    def examples_needed(self) -> int:
+        return self.shot + self.queries
+
+
+class Maml(Episodic[MamlSettings]):
+    Settings = MamlSettings
+    engine: PlainEngine
+
+    def __init__(self, settings: MamlSettings, learner: Learner) -> None:
+        super().__init__(settings, learner)
+        self._moments = self.engine.new_moments()
+
+    @classmethod
+    def deals_tasks(cls, settings: MamlSettings) -> bool:
+        return True
+
+    @classmethod
+    def check_layout(cls, settings: MamlSettings, parallel: Parallel) -> None:
+        if parallel.shards > 1:
+            raise UserError(
+                f"{settings.method} adapts whole weights on each rank, which ZeRO cannot shard. Set parallel.shards=1"
+            )
+
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.episodes_per_epoch(self.settings.examples_needed) / self.settings.queue)
+
+    def shared_state(self) -> State:
+        return self._moments.named("adam")
+
+    def step(self, step: int) -> None:
+        engine, mesh, queue = self.engine, self.learner.mesh, self.draw_tasks(step, self.settings.queue)
+        theta = {name: view.detach().requires_grad_() for name, view in engine.views(engine.weights).items()}
+        torch._foreach_zero_(engine.gradients)
+        # The fused attention kernels have no second derivative.
+        with sdpa_kernel(SDPBackend.MATH) if self.settings.order == "second" else nullcontext():
+            for slot in range(mesh.group, len(queue), mesh.groups):
+                support, queries = self.episode(queue[slot], step, slot)
+                share = self._forward(self.adapt(theta, support, step, slot), queries, step, slot, 0)
+                loss = self.learner.mean(share, share.losses(), share.places >= 0, len(queries)) / len(queue)
+                gradients = torch.autograd.grad(loss, list(theta.values()), materialize_grads=True)
+                torch._foreach_add_(list(engine.views(engine.gradients).values()), gradients)
+        mesh.sum_over_groups(engine.gradients)
+        engine.apply_gradients(self.lr(step), {self.learner.kind_of(self.pools[task][0][0]).head for task in queue})
+
+    def episode(self, task: str, step: int, slot: int) -> tuple[np.ndarray, np.ndarray]:
+        """Support examples and queries, which never overlap."""
+        random, settings = self.learner.random(Purpose.EXAMPLES, step, slot), self.settings
+        pools, shares = self.draw_pools(random, task)
+        drawn = np.stack([random.choice(pool, shares * settings.examples_needed, replace=False) for pool in pools])
+        return drawn[:, : shares * settings.shot].ravel(), drawn[:, shares * settings.shot :].ravel()
+
+    def adapt(self, weights: Weights, support: np.ndarray, step: int, slot: int) -> Weights:
+        for inner in range(1, self.settings.inner_steps + 1):
+            loss = self._forward(weights, support, step, slot, inner).losses().mean()
+            second = self.settings.order == "second"
+            gradients = torch.autograd.grad(loss, list(weights.values()), create_graph=second, materialize_grads=True)
+            steps = zip(weights.items(), gradients, strict=True)
+            weights = {name: weight.sub(gradient, alpha=self.settings.inner_lr) for (name, weight), gradient in steps}
+        return weights
+
+    def _forward(self, weights: Mapping[str, Tensor], examples: np.ndarray, *position: int) -> Share:
+        return self.learner.forward(examples, *position, through=partial(self.engine.forward_with, weights))
+
+
+class ProtoMamlSettings(MamlSettings):
+    order: Literal["first"] = "first"
+    """ProtoMAML is first-order only."""
+    way: None = None
+    """Its output layer needs a prototype of every class."""
+    prototype_shot: PositiveInt = 64
+    """The most examples of each class and task that the final model's prototypes are made from."""
+
+
+class ProtoMaml(Maml):
+    """Triantafillou et al. 2020: each task's output layer starts from the prototypes of its support set."""
+
+    Settings = ProtoMamlSettings
+    settings: ProtoMamlSettings
+
+    @classmethod
+    def check_kinds(cls, settings: MamlSettings, kinds: Mapping[str, TaskKind]) -> None:
+        require_labels(kinds, "ProtoMAML")
+
+    def adapt(self, weights: Weights, support: np.ndarray, step: int, slot: int) -> Weights:
+        share = self._forward(weights, support, step, slot, self.settings.inner_steps + 1)
+        # The support set is drawn class by class. The outer gradient reaches the encoder through these too.
+        prototypes = share.embeddings.unflatten(0, (-1, self.settings.shot)).mean(1)
+        start = with_prototypes(weights, self.engine.network.output_layer, prototypes)
+        cut_off = {name: weight.detach().requires_grad_() for name, weight in start.items()}
+        adapted = super().adapt(cut_off, support, step, slot)
+        return {name: start[name] + (adapted[name] - cut_off[name]).detach() for name in start}
+
+    def model(self, scorer: Scorer) -> Weights:
+        return self.with_prototypes(super().model(scorer), scorer, self.settings.prototype_shot)

@@ -1,0 +1,48 @@
+"""Tables in text formats, in which users' text stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"}
+_LATEX |= {"±": r"$\pm$", "†": r"$^\dagger$", "−": "$-$", "★": r"$\star$"} | {mark: f"\\{mark}" for mark in "&%$#_{}"}
+
+
+def figure_text(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}"
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", " ".join(text.split()))
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    first, *rest = (f"| {' | '.join(map(markdown_text, line))} |\n" for line in (header, *rows))
+    return "".join([first, "|" + " --- |" * len(header) + "\n", *rest])
+
+
+def latex_text(text: str) -> str:
+    return " ".join(text.split()).translate(str.maketrans(_LATEX))
+
+
+def latex_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], note: str) -> str:
+    """It needs the booktabs and adjustbox packages."""
+    first, *rest = (" & ".join(map(latex_text, line)) + r" \\" for line in (header, *rows))
+    tabular = [rf"\begin{{tabular}}{{{'l' * len(header)}}}", r"\toprule", first, r"\midrule", *rest, r"\bottomrule"]
+    caption = rf"\caption{{{latex_text(f'{title}. {note}')}}}"
+    box = [r"\begin{adjustbox}{max width=\textwidth}", *tabular, r"\end{tabular}", r"\end{adjustbox}"]
+    return "\n".join([r"\begin{table*}", r"\centering", *box, caption, r"\end{table*}", ""])
+
+
+def csv_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_spreadsheet_text, row) for row in (header, *rows))
+    return text.getvalue()
+
+
+def _spreadsheet_text(value: Any) -> Any:
+    """A leading quote keeps a spreadsheet from running the text as a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value

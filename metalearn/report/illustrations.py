@@ -1,0 +1,146 @@
+"""A report's figures and examples, drawn from the best cell of each method."""
+
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from metalearn.errors import UserError
+from metalearn.experiments.folders import StageFolder
+from metalearn.experiments.prepare import read_split
+from metalearn.experiments.stage import Stage
+from metalearn.files import file_digest
+from metalearn.report.analysis import analyse, stored_analysis
+from metalearn.report.comparison import Finding, best_on_dev
+from metalearn.report.figures import Curves, analysis_figures, curves
+from metalearn.report.heatmaps import heat_maps
+from metalearn.report.sections import Table
+from metalearn.tasks import task_kind
+
+log = logging.getLogger(__name__)
+
+_MOST_LEADERS, _POINTS_IN_A_CURVE, _MISTAKES = 6, 200, 8
+CAPTIONS = {
+    "pca": ("Representations", "Auxiliary tasks in colour and the target in black, on two principal components."),
+    "hausdorff": ("Distance between languages", "Between the same auxiliary and target representations."),
+    "cca": ("Change by layer", "How alike each layer is before and after the last stage, on the target's tokens."),
+    "confusion": ("Confusion matrices", "Counts of the target's rows."),
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    title: str
+    caption: str
+    png: bytes
+
+
+def leaders(found: Sequence[Finding]) -> list[Finding]:
+    """For each method, its best cell on dev; a fine-tuned one wins a tie."""
+    by_method: dict[str, list[Finding]] = {}
+    for finding in sorted(found, key=lambda one: one.cell.facts["finetune"] == "none"):
+        by_method.setdefault(finding.cell.method, []).append(finding)
+    return list(filter(None, map(best_on_dev, by_method.values())))[:_MOST_LEADERS]
+
+
+def pictures(found: Sequence[Finding], analysis_rows: int) -> Iterator[Picture]:
+    results, shown = [one.result for one in found], leaders(found)
+    for split in ("test", "dev"):
+        if png := heat_maps(results, split):
+            yield Picture("Shot and languages", f"Scores on {split}, on one scale.", png)
+            break
+    if lines := _by_labelled_examples(found):
+        png = curves({"Test score": lines}, "labelled examples of each class", width=7)
+        yield Picture("What labelling is worth", "Fine-tuning on only so many of the target's examples.", png)
+    for role, panels in _learning_curves(shown).items():
+        if panels:
+            caption = (
+                "The first seed of each method's best cell on dev. Losses of different methods are not comparable."
+            )
+            yield Picture(f"Learning curves: {role}", caption, curves(panels, "step"))
+    analyses = {one.cell.name: analysis for one in shown if (analysis := _analysis(one.folders[0], analysis_rows))}
+    for name, png in analysis_figures(analyses).items():
+        yield Picture(*CAPTIONS[name], png)
+
+
+def _analysis(folder: StageFolder, rows: int) -> dict[str, Any] | None:
+    try:
+        return stored_analysis(folder) or (analyse(folder, rows) if rows else None)
+    except UserError as error:
+        log.warning("No analysis: %s", error)
+        return None
+
+
+def _by_labelled_examples(found: Sequence[Finding]) -> Curves:
+    points: dict[str, dict[int, float]] = {}
+    for one in found:
+        if (count := one.cell.facts["examples_per_class"]) and one.result.test is not None:
+            labels = [
+                label for axis, label in one.cell.labels.items() if label != str(count) or "per_class" not in axis
+            ]
+            points.setdefault(" ".join(labels) or one.cell.method, {})[count] = one.result.test
+    return {name: (sorted(line), [line[k] for k in sorted(line)]) for name, line in points.items() if len(line) > 1}
+
+
+def _learning_curves(shown: Sequence[Finding]) -> dict[str, dict[str, Curves]]:
+    found: dict[str, dict[str, Any]] = {"train": {}, "finetune": {}}
+    for one in shown:
+        last = one.folders[0]
+        for folder in [last, *(StageFolder(last.out, name) for name in filter(None, [last.result()["parent"]]))]:
+            records = folder.metrics() if folder.done else []
+            if records:
+                panels = found[folder.name.partition("-")[0]]
+                parts = np.array_split(
+                    np.array([(r["step"], r["loss"]) for r in records]), min(len(records), _POINTS_IN_A_CURVE)
+                )
+                panels.setdefault("Loss", {})[one.cell.name] = np.transpose([part.mean(0) for part in parts])
+                if scored := [(record["step"], record["dev"]) for record in records if "dev" in record]:
+                    panels.setdefault("Dev score", {})[one.cell.name] = np.transpose(scored)
+    return found
+
+
+def cluster_table(folder: StageFolder) -> Table | None:
+    """DReCa's clusters, if the stage or its parent used them."""
+    for name in filter(None, [folder.name, folder.result()["parent"]]):
+        if (path := folder.out / name / "dreca.json").exists():
+            description = json.loads(path.read_bytes())
+            rows = [
+                [one["label"], str(one["cluster"]), f"{one['size']:,}", *pair] if place == 0 else ["", "", "", *pair]
+                for one in description["clusters"]
+                for place, pair in enumerate(one["typical"])
+            ]
+            note = f"{name} drew from {description['tasks']} tasks. Shown are the pairs nearest each cluster's centre."
+            return Table("DReCa's clusters", ["label", "cluster", "size", "premise", "hypothesis"], rows, note)
+    return None
+
+
+def mistake_table(best: Finding) -> Table | None:
+    """From the dev set, so that reading them spoils no test. Left out if the data files have moved or changed."""
+    folder = best.folders[0]
+    stage = Stage.of(folder)
+    target = str(stage.recipe.target)
+    files = stage.data[target]["dev"].files if "dev" in stage.data.get(target, {}) else []
+    if not files or any(not Path(f["path"]).is_file() or file_digest(Path(f["path"])) != f["sha256"] for f in files):
+        return None
+    task = stage.recipe.tasks[target]
+    kind, examples = task_kind(task.kind), read_split(task, "dev", [Path(file["path"]) for file in files])
+    texts = {example.row: example for example in examples.usable}
+    wrong = [
+        r
+        for r in folder.predictions(target, "dev")
+        if not kind.judge(r["prediction"], r["gold"], task.language)[kind.metric]
+    ]
+    rows = [
+        [str(r["row"]), texts[r["row"]].first[:400], texts[r["row"]].second[:400], str(r["gold"]), r["prediction"]]
+        for r in wrong[:: max(1, len(wrong) // _MISTAKES)][:_MISTAKES]
+    ]
+    header = ["row", *(("premise", "hypothesis") if kind.labels else ("question", "passage")), "gold", "predicted"]
+    return (
+        Table("Some mistakes", header, rows, f"Of the {len(wrong):,} that {best.cell.name} makes on dev.")
+        if rows
+        else None
+    )

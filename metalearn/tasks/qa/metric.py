@@ -1,0 +1,33 @@
+"""Exact match and token F1 between answers."""
+
+import re
+import string
+import unicodedata
+from collections import Counter
+
+_UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")  # Thai, kana and Chinese characters
+# The Arabic forms of two Persian letters, other digits, and the half-space: typists mix them all freely.
+_PERSIAN = str.maketrans("يك۰۱۲۳۴۵۶۷۸۹٠١٢٣٤٥٦٧٨٩\u200c", "یک" + string.digits * 2 + " ")
+
+
+def answer_tokens(text: str, language: str | None) -> list[str]:
+    """English, or no language, follows SQuAD's rules. Others lose all punctuation and keep their articles."""
+    text = text.lower().translate(dict.fromkeys(map(ord, string.punctuation)))
+    if language in (None, "en"):
+        return re.sub(r"\b(a|an|the)\b", " ", text).split()
+    text = text.translate(_PERSIAN) if language == "fa" else text
+    text = "".join(character for character in text if not unicodedata.category(character).startswith("P"))
+    return _UNSPACED.sub(r" \g<0> ", text).split()
+
+
+def match(prediction: str, answers: list[str], language: str | None) -> dict[str, float]:
+    """Against the best of the gold answers. With none, only an empty prediction is right."""
+    predicted = answer_tokens(prediction, language)
+    golds = [tokens for answer in answers if (tokens := answer_tokens(answer, language))] or [[]]
+    return {"em": float(predicted in golds), "f1": max(_f1(predicted, gold) for gold in golds)}
+
+
+def _f1(predicted: list[str], gold: list[str]) -> float:
+    if not predicted and not gold:
+        return 1.0
+    return 2 * (Counter(predicted) & Counter(gold)).total() / (len(predicted) + len(gold))

@@ -1,0 +1,73 @@
+"""Scoring a file of predictions against a file of gold answers."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from metalearn.config.documents import validate
+from metalearn.config.settings import Task
+from metalearn.data.text import Lines
+from metalearn.errors import UserError
+from metalearn.tasks import kind_of_file, task_kind
+
+Key = tuple[str, str]
+
+
+def score(gold: str | Path, predictions: str | Path | Iterable[dict[str, Any]], **reading: Any) -> dict[str, float]:
+    """`n` and the metrics in percent. A row with no prediction is wrong, and is counted in `missing`.
+
+    `predictions` are records as `predict` gives them, a file of those, or for QA a JSON map from id to answer.
+    `reading` takes a task's kind, language, columns, labels and quoting.
+    """
+    gold, origin = Path(gold), str(predictions) if isinstance(predictions, str | Path) else "predictions"
+    task = validate(Task, {"kind": reading.get("kind") or kind_of_file(gold)} | reading, str(gold))
+    kind, counts = task_kind(task.kind), Counter[str]()
+    records = _records(Path(predictions)) if isinstance(predictions, str | Path) else enumerate(predictions, start=1)
+    predicted = _by_key(records, origin)
+    unused = set(predicted)
+
+    def pairs() -> Iterator[dict[str, Any]]:
+        for row, example in enumerate(kind.read(gold, task, task.language), start=1):
+            keys = [("row", str(row)), ("id", (example.notes or {}).get("id", ""))]
+            unused.difference_update(keys)
+            found = next((predicted[key] for key in keys if key in predicted), None)
+            counts.update(skipped=bool(example.skip), missing=not example.skip and found is None)
+            if not example.skip:
+                yield {"prediction": found, "gold": kind.stated_gold(example)}
+
+    scores = kind.scores(pairs(), task.language)
+    if not scores:
+        raise UserError(f"{gold} has no row with a gold answer")
+    if unused:
+        raise UserError(
+            f"{origin} has {len(unused):,} prediction(s) that {gold} has no row for, like {' '.join(min(unused))}"
+        )
+    return {**scores, "missing": counts["missing"], "skipped": counts["skipped"]}
+
+
+def _records(path: Path) -> Iterator[tuple[int, Any]]:
+    for line, value in Lines(path).json_values():
+        if isinstance(value, list):
+            yield from enumerate(value, start=1)
+        elif isinstance(value, dict) and "prediction" not in value and line <= 1 and _is_answer_map(value):
+            yield from ((1, {"id": key, "prediction": answer}) for key, answer in value.items())
+        else:
+            yield line or 1, value
+
+
+def _is_answer_map(value: dict[str, Any]) -> bool:
+    return "label" not in value and all(isinstance(answer, str) for answer in value.values())
+
+
+def _by_key(records: Iterable[tuple[int, Any]], origin: str) -> dict[Key, Any]:
+    """By `id` if a record has one, else by `row`, else by its own place."""
+    predicted: dict[Key, Any] = {}
+    for place, (line, record) in enumerate(records, start=1):
+        if not isinstance(record, dict) or "prediction" not in record:
+            raise UserError(f"{origin}, line {line}: expected an object with a `prediction`")
+        key = ("id", str(record["id"])) if "id" in record else ("row", str(record.get("row", place)))
+        if key in predicted:
+            raise UserError(f"{origin}, line {line}: a second prediction for {' '.join(key)}")
+        predicted[key] = record["prediction"]
+    return predicted
