@@ -9,6 +9,8 @@ from metalearn.config.grid import GridSettings, Row
 from metalearn.config.profile import Profile
 from metalearn.config.settings import Experiment, Source, StageSettings, Task
 from metalearn.methods import METHODS, method_class
+from metalearn.methods.dreca import DrecaSettings
+from metalearn.methods.episodic import EpisodicSettings
 
 PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """# Settings
@@ -32,12 +34,15 @@ def rows(model, prefix="", inherited=None):
 
 
 def page():
+    methods = {name: method_class(name).Settings for name in METHODS}
     sections = {
         "Experiment": rows(Experiment),
         "Task": rows(Task),
         "Source": rows(Source, inherited=Task),
         "Stage: `train` and `finetune`": rows(StageSettings),
-        **{f"Method `{name}`": rows(method_class(name).Settings, inherited=StageSettings) for name in METHODS},
+        "Every episodic method": rows(EpisodicSettings, inherited=StageSettings),
+        "DReCa": rows(DrecaSettings, "dreca."),
+        **{f"Method `{name}`": rows(method, inherited=method.__base__) for name, method in methods.items()},
         "Grid": rows(GridSettings),
         "Grid row": rows(Row),
         "Site profile": rows(Profile),

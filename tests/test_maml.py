@@ -98,7 +98,7 @@ def test_the_meta_gradient_matches_finite_differences(base, tiny, monkeypatch, m
 
 @pytest.mark.parametrize("method", ["maml", "protomaml"])
 def test_it_learns_in_bf16_with_dropout_and_exports_what_it_scores(base, method):
-    train = SETTINGS | {"method": method, "inner_steps": 1, "steps": 25, "lr": 1e-2, "eval_every": 25}
+    train = SETTINGS | {"method": method, "inner_steps": 1, "inner_lr": 2e-3, "steps": 25, "lr": 1e-2, "eval_every": 25}
     (stage,) = metalearn.run(base | {"train": train, "precision": "bf16", "dropout": 0.05, "target": "nli-en"})[
         "stages"
     ]

@@ -15,7 +15,7 @@ from metalearn.tasks.base import TaskKind
 
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
 _FIRST_CLOSE_CALLS = 32
-_SAFETY_FACTOR = 3
+_SAFETY_FACTOR = 1.5
 
 
 def batches(corpus: Corpus, examples: np.ndarray, device: torch.device) -> list[np.ndarray]:
@@ -53,25 +53,20 @@ class ScoredModel:
         self.scorer, self.weights = scorer, weights
         self._copy = functools.cache(lambda dtype: scorer.skeleton.with_weights(weights, dtype, scorer.world.device))
 
-    @property
-    def network(self) -> Network:
-        return self._copy(self.scorer.dtype)
-
-    def embeddings(self, corpus: Corpus, examples: np.ndarray, head: str = "classifier") -> np.ndarray:
-        return over_batches(lambda batch: self.network(batch, head)[0], corpus, examples, self.scorer.world)
-
     def prototypes(self, corpus: Corpus, examples: np.ndarray, classes: int) -> Tensor:
-        """Eq. 4: the mean embedding of each class."""
-        embeddings = self.embeddings(corpus, examples)
+        """Eq. 4: the mean embedding of each class. In fp32, because every prediction rests on these few."""
+        embeddings = over_batches(
+            lambda batch: self._copy(torch.float32)(batch)[0], corpus, examples, self.scorer.world
+        )
         return torch.from_numpy(np.stack([embeddings[corpus.classes[examples] == c].mean(0) for c in range(classes)]))
 
     def outputs(self, corpus: Corpus, kind: TaskKind) -> np.ndarray:
-        return self._outputs(self.network, corpus, np.arange(len(corpus)), kind)
+        return self._outputs(self._copy(self.scorer.dtype), corpus, np.arange(len(corpus)), kind)
 
     def settled_outputs(self, corpus: Corpus, kind: TaskKind) -> np.ndarray:
-        """For a classifier, logits that give fp32's predictions at close to bf16's cost.
+        """For a classifier, logits that give fp32's predictions while most rows run in bf16 alone.
 
-        The closest calls are run again in fp32, until every call left has a margin several times the largest
+        The closest calls are run again in fp32, until every call left has a margin well above the largest
         error that this has shown.
         """
         logits = self.outputs(corpus, kind)

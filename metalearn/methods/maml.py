@@ -107,7 +107,7 @@ class Maml(Episodic[MamlSettings]):
 
 class ProtoMamlSettings(MamlSettings):
     order: Literal["first"] = "first"
-    """ProtoMAML is first-order only."""
+    """ProtoMAML is first-order only. Its other settings are MAML's."""
     way: None = None
     """Its output layer needs a prototype of every class."""
     prototype_shot: PositiveInt = 64
