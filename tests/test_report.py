@@ -73,6 +73,14 @@ def test_with_one_seed_a_gain_is_the_paired_t_test():
     assert estimate(ours, ours).p == 1
 
 
+@pytest.mark.parametrize("right", [0, 120, 150])
+def test_a_scores_interval_is_wilsons(right):
+    interval, expected = estimate(np.array([[1.0] * right + [0.0] * (150 - right)])), stats.binomtest(right, 150)
+    assert (interval.low / 100, interval.high / 100) == pytest.approx(
+        expected.proportion_ci(method="wilson"), abs=0.002
+    )
+
+
 def test_luck_with_seeds_is_not_called_a_gain():
     random, false_findings = np.random.default_rng(0), 0
     for _ in range(300):

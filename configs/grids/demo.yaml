@@ -3,7 +3,7 @@ extends: demo
 
 axes:
   method:
-    supervised: {train: {method: supervised, steps: 12, batch_size: 16}}
+    supervised: {train: {method: supervised, steps: 14, batch_size: 16}}
     reptile: {train.method: reptile}
     protonet: {train: {method: protonet, queries: 1, steps: 12, lr: 1e-4}}
   finetune: [none, supervised]

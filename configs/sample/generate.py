@@ -1,7 +1,7 @@
 """Writes the synthetic sample beside this file. Its phrases are model-written and its labels follow by rule.
 
-A premise says that someone does something somewhere. Leaving out the place gives an entailment, denying the
-deed a contradiction, and adding a companion a neutral pair. No premise is in two splits, in any language.
+A premise says that someone does something somewhere. Leaving out who or where gives an entailment, denying the deed
+or moving it a contradiction, and adding a companion a neutral pair. No premise is in two splits.
 A QA passage is a few such premises, and its question asks where someone is, who may not be in it.
 """
 
@@ -47,6 +47,7 @@ PHRASES = {
         "با یک دوست|با یک همسایه|با دو کودک",
     ),
 }
+SOMEONE = {"en": "Someone", "es": "Alguien", "de": "Jemand", "fr": "Quelqu'un", "fa": "کسی"}
 SCENES = {"train": slice(0, 100), "dev": slice(100, 130), "test": slice(130, 180)}
 
 
@@ -60,10 +61,12 @@ def rows(language, scenes, rng):
     for who, what, where in scenes:
         person, (does, does_not), place = people[who], deeds[what].split("/"), places[where]
         premise = sentence(language, person, does, place)
-        maybe_place = [place] if rng.random() < 0.5 else []
-        yield premise, sentence(language, person, does), "entailment"
+        elsewhere = rng.choice([other for other in places if other != place])
+        entailed = rng.choice([(person, does), (SOMEONE[language], does, place)])
+        denied = rng.choice([(person, does_not), (person, does_not, place), (person, does, elsewhere)])
+        yield premise, sentence(language, *entailed), "entailment"
         yield premise, sentence(language, person, does, rng.choice(companions)), "neutral"
-        yield premise, sentence(language, person, does_not, *maybe_place), "contradiction"
+        yield premise, sentence(language, *denied), "contradiction"
 
 
 def questions(count, rng):

@@ -24,12 +24,18 @@ def estimate(scores: np.ndarray, baseline: np.ndarray | None = None) -> Estimate
     samples = [sample for sample in (by_row, *(run.mean(1) for run in runs)) if len(sample) > 1]
     variances = np.array([sample.var(ddof=1) / len(sample) for sample in samples])
     mean, error = by_row.mean(), np.sqrt(variances.sum())
-    if error == 0:
-        return Estimate(100 * mean, 100 * mean, 100 * mean, p=float(mean == 0 or not samples))
-    freedom = error**4 / np.sum(variances**2 / [len(sample) - 1 for sample in samples])  # Welch and Satterthwaite
-    margin = stats.t.ppf(0.975, freedom) * error
-    low, high = np.clip([mean - margin, mean + margin], 0 if baseline is None else -1, 1)
-    return Estimate(100 * mean, 100 * low, 100 * high, float(2 * stats.t.sf(abs(mean) / error, freedom)))
+    freedom = max(1, len(by_row) - 1)
+    if error:
+        freedom = error**4 / np.sum(variances**2 / [len(sample) - 1 for sample in samples])  # Welch and Satterthwaite
+    t = stats.t.ppf(0.975, freedom)
+    p = 2 * stats.t.sf(abs(mean) / error, freedom) if error else mean == 0 or not samples
+    centre, margin = mean, t * error
+    if baseline is None:
+        # Wilson's interval, which stays honest near 0 and 100%, for as many rows as would give this error.
+        shrink = t**2 / (mean * (1 - mean) / error**2 if error else len(by_row))
+        centre = (mean + shrink / 2) / (1 + shrink)
+        margin = np.sqrt(shrink * mean * (1 - mean) + shrink**2 / 4) / (1 + shrink)
+    return Estimate(100 * mean, 100 * (centre - margin), 100 * (centre + margin), float(p))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
