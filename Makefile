@@ -11,7 +11,7 @@ CLUSTER ?= $(if $(shell command -v sbatch),site)
 
 metalearn := $(VENV)/bin/python launch.py
 cluster := $(if $(CLUSTER),--cluster "$(CLUSTER)")
-install := $(VENV)/bin/pip install --quiet --no-compile
+install := $(VENV)/bin/pip install --quiet
 
 .PHONY: help install demo data grid status logs cancel report debug sweep sync doctor bench test lint docs
 

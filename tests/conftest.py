@@ -6,7 +6,8 @@ import pytest
 
 # Set before torch or wandb is imported, and inherited by every process that a test starts.
 os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}
-REAL_DATA = os.environ.pop("METALEARN_DATA", None)
+# Only tests that ask for the public data may see it. It is kept under another name for pytest's own workers.
+REAL_DATA = os.environ.setdefault("METALEARN_TEST_DATA", os.environ.pop("METALEARN_DATA", ""))
 
 
 @pytest.fixture(scope="session", autouse=True)

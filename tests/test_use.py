@@ -75,9 +75,13 @@ def test_score_counts_missing_rows_as_wrong_and_refuses_strays(tmp_path):
         {"row": 1, "prediction": "N"},
     ]
     assert metalearn.score(gold, records) == {"n": 3, "accuracy": pytest.approx(100 / 3), "missing": 1, "skipped": 1}
-    for extra, message in (({"row": 5}, "no row for, like row 5"), ({"row": 1}, "a second prediction for row 1")):
+    for extra, message in (
+        ({"row": 5}, "no row for, like row 5"),
+        ({"row": 1}, "a second prediction for row 1"),
+        ({"row": 3, "prediction": 2}, "line 4: unknown label '2'"),
+    ):
         with pytest.raises(UserError, match=message):
-            metalearn.score(gold, [*records, extra | {"prediction": "e"}])
+            metalearn.score(gold, [*records, {"prediction": "e"} | extra])
 
 
 @pytest.mark.parametrize("indent", [None, 2])

@@ -10,6 +10,7 @@ from metalearn.config.settings import Task
 from metalearn.data.text import Lines
 from metalearn.errors import UserError
 from metalearn.tasks import kind_of_file, task_kind
+from metalearn.tasks.base import TaskKind
 
 Key = tuple[str, str]
 
@@ -24,7 +25,7 @@ def score(gold: str | Path, predictions: str | Path | Iterable[dict[str, Any]], 
     task = validate(Task, {"kind": reading.get("kind") or kind_of_file(gold)} | reading, str(gold))
     kind, counts = task_kind(task.kind), Counter[str]()
     records = _records(Path(predictions)) if isinstance(predictions, str | Path) else enumerate(predictions, start=1)
-    predicted = _by_key(records, origin)
+    predicted = _by_key(records, origin, kind)
     unused = set(predicted)
 
     def pairs() -> Iterator[dict[str, Any]]:
@@ -60,7 +61,7 @@ def _is_answer_map(value: dict[str, Any]) -> bool:
     return "label" not in value and all(isinstance(answer, str) for answer in value.values())
 
 
-def _by_key(records: Iterable[tuple[int, Any]], origin: str) -> dict[Key, Any]:
+def _by_key(records: Iterable[tuple[int, Any]], origin: str, kind: TaskKind) -> dict[Key, Any]:
     """By `id` if a record has one, else by `row`, else by its own place."""
     predicted: dict[Key, Any] = {}
     for place, (line, record) in enumerate(records, start=1):
@@ -69,5 +70,9 @@ def _by_key(records: Iterable[tuple[int, Any]], origin: str) -> dict[Key, Any]:
         key = ("id", str(record["id"])) if "id" in record else ("row", str(record.get("row", place)))
         if key in predicted:
             raise UserError(f"{origin}, line {line}: a second prediction for {' '.join(key)}")
+        try:
+            kind.judge(record["prediction"], [], None)  # a bad label is caught here, where its line is known
+        except UserError as error:
+            raise UserError(f"{origin}, line {line}: {error}") from None
         predicted[key] = record["prediction"]
     return predicted
