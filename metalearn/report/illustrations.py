@@ -40,11 +40,15 @@ class Picture:
 
 
 def leaders(found: Sequence[Finding]) -> list[Finding]:
-    """For each method, its best cell on dev; a fine-tuned one wins a tie."""
+    """For each method, its best cell on dev: a fine-tuned one if there is any, so that like is shown with like."""
     by_method: dict[str, list[Finding]] = {}
-    for finding in sorted(found, key=lambda one: one.cell.facts["finetune"] == "none"):
+    for finding in found:
         by_method.setdefault(finding.cell.method, []).append(finding)
-    return list(filter(None, map(best_on_dev, by_method.values())))[:_MOST_LEADERS]
+    best = [
+        best_on_dev([one for one in cells if one.cell.facts["finetune"] != "none"]) or best_on_dev(cells)
+        for cells in by_method.values()
+    ]
+    return list(filter(None, best))[:_MOST_LEADERS]
 
 
 def pictures(found: Sequence[Finding], analysis_rows: int) -> Iterator[Picture]:

@@ -82,7 +82,11 @@ def _summary(found: list[Finding], best: Finding | None) -> list[str]:
             line += f" (95% interval {test.low:.1f} to {test.high:.1f})."
         lines.append(line)
     if best and best.gain and best.baseline:
-        meaning = {"not shown": "which may be noise", "better": "a gain beyond noise", "worse": "a loss beyond noise"}
+        meaning = {
+            "may be noise": "which may be noise",
+            "better": "a gain beyond noise",
+            "worse": "a loss beyond noise",
+        }
         lines.append(
             f"That is {best.gain.mean:+.2f} against {best.baseline.cell.name}, {meaning[sections.verdict(best)]}."
         )

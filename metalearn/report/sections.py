@@ -114,7 +114,7 @@ def gain_table(found: Sequence[Finding]) -> Table | None:
 def verdict(finding: Finding) -> str:
     if finding.gain is None or finding.adjusted_p is None:
         return ""
-    return "not shown" if finding.adjusted_p >= 0.05 else "better" if finding.gain.mean > 0 else "worse"
+    return "may be noise" if finding.adjusted_p >= 0.05 else "better" if finding.gain.mean > 0 else "worse"
 
 
 def _with_interval(value: Estimate | None, sign: str = "") -> str:
