@@ -1,3 +1,4 @@
-# XLM-R base on FarsTail alone, in fewer and larger steps than the paper's five epochs at 1e-5.
+# XLM-R base on FarsTail alone, in two rounds of two epochs. docs/results.md has its scores.
 target: nli-fa
-finetune: {method: supervised, epochs: 2, batch_size: 16, lr: 3e-5, warmup: 0.1, eval_every: 455}
+train: {tasks: [nli-fa], epochs: 2, batch_size: 16, lr: 3e-5, warmup: 0.1, eval_every: 455}
+finetune: {epochs: 2, batch_size: 32, lr: 2e-5, warmup: 0.05, eval_every: 456}

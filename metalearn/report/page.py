@@ -13,6 +13,7 @@ from metalearn.report.comparison import Finding, best_on_dev, findings
 from metalearn.report.formats import csv_table, figure_text, latex_table, markdown_table, markdown_text
 from metalearn.report.illustrations import cluster_table, leaders, mistake_table, pictures
 from metalearn.report.sections import Table
+from metalearn.report.tables import UNLIKE
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ def write_report(manifest: Manifest, analysis_rows: int) -> Report:
         pictures=list(pictures(found, analysis_rows)),
         examples=examples,
         best_mark=sections.BEST,
+        unlike_mark=UNLIKE,
     )
     markdown = [f"# {markdown_text(manifest.name)}", *map(markdown_text, summary)]
     for table in scores + details:
