@@ -77,6 +77,8 @@ class Sweep:
                 sweep_id = wandb.sweep(self.document, entity=settings.entity, project=settings.project)
             except wandb.Error as error:
                 raise UserError(f"W&B did not create the sweep ({describe(error)})") from None
+            finally:
+                wandb.teardown()  # left until exit, it prints a traceback
         entity = settings.entity or os.environ.get("WANDB_ENTITY")  # the client leaves the login's default there
         return "/".join(filter(None, [entity, settings.project, sweep_id]))
 

@@ -1,7 +1,7 @@
 """DReCa (Murty et al. 2021): split each label into K clusters, and take every choice of one per label as a task."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Annotated
 
 import numpy as np
@@ -63,7 +63,7 @@ def cluster(chunks: Chunks, labels: np.ndarray, settings: DrecaSettings, seed: i
     clusters, distances = np.zeros(len(labels), int), np.zeros(len(labels), np.float32)
     for label in np.unique(labels):  # one at a time, which bounds memory
         members = labels == label
-        points = np.concatenate([(rows - mean) @ axes for rows in _rows_where(chunks, members)])
+        points = _project(chunks, members, mean, axes)
         to_centres = KMeans(settings.clusters, n_init=3, random_state=seed % 2**32, copy_x=False).fit_transform(points)
         nearest = to_centres.argmin(1)
         by_size = np.argsort(-np.bincount(nearest, minlength=settings.clusters), kind="stable")
@@ -72,11 +72,13 @@ def cluster(chunks: Chunks, labels: np.ndarray, settings: DrecaSettings, seed: i
     return clusters, distances
 
 
-def _rows_where(chunks: Chunks, wanted: np.ndarray) -> Iterator[np.ndarray]:
-    start = 0
+def _project(chunks: Chunks, wanted: np.ndarray, mean: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    points, read, written = np.empty((wanted.sum(), axes.shape[1]), np.float32), 0, 0
     for chunk in chunks():
-        yield chunk[wanted[start : start + len(chunk)]]
-        start += len(chunk)
+        rows = chunk[wanted[read : read + len(chunk)]]
+        points[written : written + len(rows)] = (rows - mean) @ axes
+        read, written = read + len(chunk), written + len(rows)
+    return points
 
 
 def dreca_tasks(labels: np.ndarray, clusters: np.ndarray, classes: int, count: int) -> dict[str, list[np.ndarray]]:

@@ -73,7 +73,7 @@ def _answers(table: Table, place: str, answers: Any) -> list[Answer] | None:
             answers = zip(answers["answer_start"], answers["text"], strict=True)
         pairs = [(one["answer_start"], one["text"]) if isinstance(one, dict) else one for one in answers]
         return [(int(start), str(text)) for start, text in pairs]
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, OverflowError):
         raise table.error(place, "answers must be a list of {answer_start, text} or of [start, text]") from None
 
 
