@@ -3,13 +3,9 @@
 import json
 import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
-
-if TYPE_CHECKING:
-    from metalearn.config.settings import Task
 
 TAKES_SETTINGS = {"ignore_unknown_options": True}
 
@@ -34,17 +30,6 @@ def name_and_settings(arguments: list[str] | None) -> tuple[str | None, dict[str
     arguments = arguments or []
     named = bool(arguments) and "=" not in arguments[0]
     return arguments[0] if named else None, parse_overrides(arguments[named:])
-
-
-def task_for_file(file: Path, overrides: list[str] | None) -> "Task":
-    """How to read a bare file: a task's settings from the command line, with the kind found if it is not given."""
-    from metalearn.config.documents import validate
-    from metalearn.config.overrides import nested, parse_overrides
-    from metalearn.config.settings import Task
-    from metalearn.tasks import kind_of_file
-
-    given = nested(parse_overrides(overrides or []))
-    return validate(Task, {"kind": given.get("kind") or kind_of_file(file)} | given, str(file))
 
 
 def emit(result: dict[str, Any], text: str, as_json: bool) -> None:

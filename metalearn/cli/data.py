@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from metalearn.cli.common import TAKES_SETTINGS, Cluster, Json, Overrides, emit, name_and_settings, table, task_for_file
+from metalearn.cli.common import TAKES_SETTINGS, Cluster, Json, Overrides, emit, name_and_settings, table
 
 app = typer.Typer(help="Download data, or see what a file holds.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -51,10 +51,11 @@ def check(file: Path, overrides: Overrides = None, as_json: Json = False) -> Non
 
     It takes a task's settings: kind, language, columns, labels and quoting.
     """
+    from metalearn.config.overrides import nested, parse_overrides
     from metalearn.data.examples import Examples
-    from metalearn.tasks import task_kind
+    from metalearn.tasks import task_for_file, task_kind
 
-    task = task_for_file(file, overrides)
+    task = task_for_file(file, nested(parse_overrides(overrides or [])))
     kind = task_kind(task.kind)
     examples = Examples().extend(kind.read(file, task, task.language))
     if kind.labels:

@@ -4,6 +4,8 @@ import itertools
 import re
 from pathlib import Path
 
+from metalearn.config.documents import Document, validate
+from metalearn.config.settings import Task
 from metalearn.data.text import Lines
 from metalearn.errors import UserError, suggestion
 from metalearn.tasks.base import TaskKind
@@ -25,3 +27,8 @@ def kind_of_file(path: Path) -> str:
         return "nli"
     top = "".join(itertools.islice(Lines(path), 50))
     return "qa" if re.search(r'(?<!\\)"(paragraphs|qas|answers)"\s*:', top) else "nli"
+
+
+def task_for_file(path: Path, settings: Document) -> Task:
+    """How to read a bare file: a task's `settings`, with the kind found if it is not given."""
+    return validate(Task, {"kind": settings.get("kind") or kind_of_file(path)} | settings, str(path))

@@ -5,11 +5,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from metalearn.config.documents import validate
-from metalearn.config.settings import Task
 from metalearn.data.text import Lines
 from metalearn.errors import UserError
-from metalearn.tasks import kind_of_file, task_kind
+from metalearn.tasks import task_for_file, task_kind
 from metalearn.tasks.base import TaskKind
 
 Key = tuple[str, str]
@@ -22,7 +20,7 @@ def score(gold: str | Path, predictions: str | Path | Iterable[dict[str, Any]], 
     `reading` takes a task's kind, language, columns, labels and quoting.
     """
     gold, origin = Path(gold), str(predictions) if isinstance(predictions, str | Path) else "predictions"
-    task = validate(Task, {"kind": reading.get("kind") or kind_of_file(gold)} | reading, str(gold))
+    task = task_for_file(gold, reading)
     kind, counts = task_kind(task.kind), Counter[str]()
     records = _records(Path(predictions)) if isinstance(predictions, str | Path) else enumerate(predictions, start=1)
     predicted = _by_key(records, origin, kind)
