@@ -30,7 +30,7 @@ def test_a_file_is_yaml_1_2_with_paths_relative_to_itself(tmp_path):
 
 
 def test_a_length_displaces_one_in_the_other_unit():
-    _, recipe = recipes(load_experiment("farstail", {"finetune.steps": 7}), "test")
+    (recipe,) = recipes(load_experiment("farstail", {"finetune.steps": 7}), "test")
     assert (recipe.settings["steps"], recipe.settings["epochs"]) == (7, None)
     with pytest.raises(UserError, match="not both"):
         recipes(load_experiment("farstail", {"finetune.steps": 7, "finetune.epochs": 1}), "test")

@@ -122,7 +122,7 @@ def test_one_bad_cell_stops_the_launch_before_anything_runs(base, changes, messa
 def test_a_profile_becomes_sbatch_options(elsewhere, form, expected):
     site = {"account": 1234, "qos": "low", "time": "1-00:30:00", "gpus": form, "gpu_type": "a100"}
     profile = Profile(**site, modules=["cuda/12; rm x"], sbatch={"exclusive": True, "comment": "it's $(me)"})
-    (script,) = dry_run(load_grid("farstail", {"parallel.ranks": 6, "train": None}), profile).scripts
+    (script,) = dry_run(load_grid("farstail", {"parallel.ranks": 6}), profile).scripts
     options = [shlex.split(line)[1] for line in script.splitlines() if line.startswith("#SBATCH")]
     assert [option for option in options if "gpu" in option.partition("=")[0] or "gres" in option] == expected
     wanted = "--account=1234|--qos=low|--time=1470|--nodes=2|--ntasks-per-node=3|--exclusive|--comment=it's $(me)"

@@ -26,6 +26,7 @@ from tests.helpers import (
 
 pytestmark = pytest.mark.xdist_group("layouts")
 
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 COMMON = OPTIMISER | {"tasks": AUXILIARY, "steps": 3, "weight_decay": 0.3, "clip": 2.0}
 REPTILE = COMMON | {"method": "reptile", "shot": 2, "inner_steps": 2}
 EXPERIMENTS = {
@@ -96,10 +97,9 @@ class Runs:
             todo += [self.settings(name, "saved", checkpoint={"steps": 2}) for name in RESUMED]
         if ranks == 4:
             todo += [self.settings(name, self.copy_of_checkpoints("resumed on 4"), 2, 3) for name in RESUMED]
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         plan = write_config(self.folder / f"{ranks}.json", todo)
         done = subprocess.run(
-            [*torchrun, f"--nproc-per-node={ranks}", "-m", "tests.many_runs", plan],
+            [*TORCHRUN, f"--nproc-per-node={ranks}", "-m", "tests.many_runs", plan],
             cwd=ROOT,
             capture_output=True,
             text=True,
@@ -190,3 +190,20 @@ def test_a_checkpoint_from_two_ranks_resumes_on(runs, name, ranks):
     (stage,) = runs.published(name, out)
     assert [(start["step"], start["groups"] * start["shards"]) for start in starts(stage)] == [(0, 2), (2, ranks)]
     assert_same_stage(stage, runs.alone(name)[0])
+
+
+def test_leaving_a_world_ends_its_threads(tmp_path):
+    """A gloo thread that outlives the world can abort the process as Python exits."""
+    script = tmp_path / "leave.py"
+    script.write_text(
+        "import pathlib\n"
+        "from metalearn.engine.world import joined_world\n"
+        "def gloo(): return [p for p in pathlib.Path('/proc/self/task').glob('*/comm') if 'runloop' in p.read_text()]\n"
+        "with joined_world() as world:\n"
+        "    world.subgroup([[0], [1]])\n"
+        "    world.barrier()\n"
+        "    assert gloo()\n"
+        "assert not gloo()\n"
+    )
+    done = subprocess.run([*TORCHRUN, "--nproc-per-node=2", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -1,6 +1,7 @@
 """The processes of one job, and how they talk."""
 
 import ctypes
+import gc
 import os
 import platform
 from collections.abc import Callable, Iterator
@@ -65,6 +66,13 @@ class World:
             raise box[0]
         return box[0]
 
+    def leave(self) -> None:
+        """Drop the groups, which ends their threads. One that frees a tensor while Python exits aborts the process."""
+        dist.destroy_process_group()
+        self._control = None
+        self._groups.clear()
+        gc.collect()
+
 
 @contextmanager
 def joined_world() -> Iterator[World]:
@@ -79,9 +87,10 @@ def joined_world() -> Iterator[World]:
             world_size=size,
             timeout=_TIMEOUT,
         )
-    yield World(device)
+    world = World(device)
+    yield world
     if size > 1:  # not after an error: leaving the group can wait on ranks that are gone
-        dist.destroy_process_group()
+        world.leave()
 
 
 def resolve_precision(precision: str, world: World) -> torch.dtype:
