@@ -9,15 +9,17 @@ if TYPE_CHECKING:
     from metalearn.cluster.api import run
     from metalearn.experiments.predictor import Predictor
     from metalearn.methods import register_method
+    from metalearn.tasks import register_task_kind
     from metalearn.tasks.scoring import score
 
-__all__ = ["Predictor", "UserError", "register_method", "run", "score"]
+__all__ = ["Predictor", "UserError", "register_method", "register_task_kind", "run", "score"]
 
 _HOMES = {
     "Predictor": "metalearn.experiments.predictor",
     "score": "metalearn.tasks.scoring",
     "run": "metalearn.cluster.api",
     "register_method": "metalearn.methods",
+    "register_task_kind": "metalearn.tasks",
 }
 
 

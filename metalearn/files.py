@@ -85,6 +85,13 @@ def is_held(lock: Path) -> bool:
         return True
 
 
+def refuse_to_overwrite(source: Path, output: Path | None) -> None:
+    if not source.is_file():
+        raise UserError(f"{source}: no such file")
+    if output and output.exists() and output.samefile(source):
+        raise UserError(f"{output} is an input, and would be overwritten")
+
+
 def write_text(path: Path, text: str) -> None:
     with publishing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")

@@ -125,7 +125,7 @@ def test_windows_cover_the_passage_and_their_targets_decode_to_the_answer(tiny, 
     example = Example("who " * question, passage, gold=[(passage.index(answer), answer)], row=1)
     store = TokenStore.in_memory(QA().encode([example], tokenizer, Lengths(qa_max_length=length, qa_overlap=4)))
     assert store.lengths.max() <= length
-    covered = {passage[slice(*span)] for span in store.array("characters")[store.array("types") == 1]}
+    covered = {passage[slice(*span)] for span in store.arrays["characters"][store.arrays["types"] == 1]}
     assert covered - {""} == set(pieces)
     logits = torch.zeros(len(store), length, 2).scatter_(1, torch.from_numpy(store.targets[:, None, :2]), 9.0)
     (record,) = QA().decode(QA().summarise(logits, torch.from_numpy(store.targets)).numpy(), store, abstain=True)

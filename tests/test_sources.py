@@ -4,6 +4,7 @@ import functools
 import hashlib
 import shutil
 import threading
+import zipfile
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -24,8 +25,10 @@ CONTENT = (SAMPLE / "en.dev.tsv").read_bytes()
 
 
 @pytest.fixture
-def server():
-    requests = []
+def server(tmp_path):
+    requests, served = [], tmp_path / "served"
+    served.mkdir()
+    (served / "en.dev.tsv").write_bytes(CONTENT)
 
     class Handler(SimpleHTTPRequestHandler):
         def log_request(self, *_):
@@ -34,7 +37,7 @@ def server():
         def copyfile(self, source, output):
             output.write(source.read(100 if "cut" in self.path else -1))
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=SAMPLE)) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=served)) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield f"http://127.0.0.1:{server.server_port}", requests
         server.shutdown()
@@ -53,8 +56,8 @@ def test_a_url_is_downloaded_once_and_checked(server, tmp_path):
 )
 def test_a_bad_download_leaves_nothing(server, tmp_path, name, sha256, message):
     with pytest.raises(UserError, match=message):
-        fetch(Source(url=f"{server[0]}/{name}", sha256=sha256), Runtime(cache=tmp_path))
-    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+        fetch(Source(url=f"{server[0]}/{name}", sha256=sha256), Runtime(cache=tmp_path / "cache"))
+    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
 
 
 def test_a_data_folder_stands_in_for_the_download(server, tmp_path):
@@ -95,8 +98,8 @@ def test_tokens_are_cached_by_content_and_tokenizer(base, tiny, tmp_path, monkey
     prepare(SAMPLE / "en.dev.tsv", tiny())
     tokens = prepare(shutil.copy(SAMPLE / "en.dev.tsv", tmp_path), shutil.copytree(tiny(), tmp_path / "copy"))
     assert len(written) == 1
-    assert isinstance(tokens.array("ids").base, np.memmap)
-    assert prepare(SAMPLE / "en.dev.tsv", tiny("bert")).array("types").any()
+    assert isinstance(tokens.arrays["ids"].base, np.memmap)
+    assert prepare(SAMPLE / "en.dev.tsv", tiny("bert")).arrays["types"].any()
     assert len(written) == 2
 
 
@@ -109,3 +112,24 @@ def test_tasks_are_drawn_by_temperature(temperature, share):
 def test_dealing_balances_tokens():
     lengths = np.random.default_rng(0).integers(10, 128, 48)
     assert np.ptp(np.bincount(sampling.deal(lengths, 4), lengths)) < 20
+
+
+def test_members_of_one_archive_share_its_download(server, tmp_path):
+    address, requests = server
+    with zipfile.ZipFile(tmp_path / "served/all.zip", "w") as archive:
+        archive.writestr("set/train.json", "first")
+        archive.writestr("../dev.json", "second")
+
+    def member(name):
+        return fetch(Source(url=f"{address}/all.zip", member=name), Runtime(cache=tmp_path / "cache"))
+
+    paths = [member("set/train.json"), member("../dev.json")]
+    with pytest.raises(UserError, match=r"all\.zip: There is no item named 'test\.json'"):
+        member("test.json")
+    assert [path.read_text() for path in paths] == ["first", "second"] and len(requests) == 1
+    assert all(path.resolve().is_relative_to(tmp_path / "cache/downloads") for path in paths)
+
+
+def test_a_file_with_no_download_says_where_it_belongs(tmp_path):
+    with pytest.raises(UserError, match=r"drop/parallel\.de\.json has no download"):
+        fetch(Source(stand_in="drop/parallel.de.json"), Runtime(data_dir=tmp_path))

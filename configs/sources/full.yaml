@@ -72,3 +72,46 @@ qa-fa:
   dev:
     url: https://raw.githubusercontent.com/sajjjadayobi/PersianQA/ba4806eb7894b1e78e214e16e7e717840c129450/dataset/pqa_test.json
     stand_in: persianqa/pqa_test.json
+
+# DROP: Dua et al. 2019, CC BY-SA 4.0. Its test set is hidden, and no translation is public: the tests are 12 or more
+# passages of your own choice and their translations, in DROP's layout, with the same ids in every language.
+drop-en:
+  kind: drop
+  language: en
+  train:
+    <<: &drop
+      url: https://s3-us-west-2.amazonaws.com/allennlp/datasets/drop/drop_dataset.zip
+      sha256: 39d2278a29fd729de301b111a45f434c24834f40df8f4ff116d864589e3249d6
+    member: drop_dataset/drop_dataset_train.json
+    stand_in: drop/drop_dataset_train.json
+  dev: {<<: *drop, member: drop_dataset/drop_dataset_dev.json, stand_in: drop/drop_dataset_dev.json}
+  test: &en {stand_in: drop/parallel.en.json}
+drop-de: {kind: drop, language: de, test: &de {stand_in: drop/parallel.de.json}}
+drop-zh: {kind: drop, language: zh, test: &zh {stand_in: drop/parallel.zh.json}}
+drop-fa: {kind: drop, language: fa, test: &fa {stand_in: drop/parallel.fa.json}}
+
+# The same files, cut so that a model can be fine-tuned on a few of the passages.
+drop-en-few:
+  kind: drop
+  language: en
+  train: {<<: *en, passages: 1-4}
+  dev: {<<: *en, passages: 5-6}
+  test: {<<: *en, passages: 7-}
+drop-de-few:
+  kind: drop
+  language: de
+  train: {<<: *de, passages: 1-4}
+  dev: {<<: *de, passages: 5-6}
+  test: {<<: *de, passages: 7-}
+drop-zh-few:
+  kind: drop
+  language: zh
+  train: {<<: *zh, passages: 1-4}
+  dev: {<<: *zh, passages: 5-6}
+  test: {<<: *zh, passages: 7-}
+drop-fa-few:
+  kind: drop
+  language: fa
+  train: {<<: *fa, passages: 1-4}
+  dev: {<<: *fa, passages: 5-6}
+  test: {<<: *fa, passages: 7-}

@@ -29,3 +29,6 @@ qa-fa:
   dev:
     url: https://raw.githubusercontent.com/persiannlp/parsinlu/a3b08d0b93ca84e0017e2f490a2aa3ab36c79885/data/reading_comprehension/dev.jsonl
     stand_in: parsinlu/reading_comprehension/dev.jsonl
+
+# 7,552 and 795 questions, cut by passage from DROP's official dev set. The cut is not published: any other will do.
+drop-en: {train: [{stand_in: drop/train.json}], dev: [{stand_in: drop/dev.json}]}

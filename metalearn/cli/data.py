@@ -1,3 +1,4 @@
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -5,7 +6,9 @@ import typer
 
 from metalearn.cli.common import TAKES_SETTINGS, Cluster, Json, Overrides, emit, name_and_settings, table
 
-app = typer.Typer(help="Download data, or see what a file holds.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(
+    help="Download data, see what a file holds, or convert it.", no_args_is_help=True, rich_markup_mode=None
+)
 
 
 @app.command(context_settings=TAKES_SETTINGS)
@@ -40,6 +43,7 @@ def fetch(
         (name, split, str(sources.fetch(source, runtime)))
         for name, split, task in needed
         for source in task.sources(split)
+        if config or source.path or source.url or source.hub
     }
     files = [{"task": name, "split": split, "path": path} for name, split, path in sorted(found)]
     emit({"files": files}, table(["task", "split", "file"], sorted(found)), as_json)
@@ -52,21 +56,43 @@ def check(file: Path, overrides: Overrides = None, as_json: Json = False) -> Non
     It takes a task's settings: kind, language, columns, labels and quoting.
     """
     from metalearn.config.overrides import nested, parse_overrides
-    from metalearn.data.examples import Examples
+    from metalearn.data.examples import Examples, reasons_text
     from metalearn.tasks import task_for_file, task_kind
 
     task = task_for_file(file, nested(parse_overrides(overrides or [])))
     kind = task_kind(task.kind)
     examples = Examples().extend(kind.read(file, task, task.language))
-    if kind.labels:
-        labels = {name: sum(example.gold == n for example in examples.usable) for n, name in enumerate(kind.labels)}
-    else:
-        answerable = sum(bool(example.gold) for example in examples.usable)
-        labels = {"answerable": answerable, "unanswerable": len(examples) - answerable}
+    labels = dict.fromkeys(kind.classes, 0) | Counter(map(kind.gold_class, examples.usable))
     lines = [f"{len(examples):,} usable rows: " + ", ".join(f"{count:,} {name}" for name, count in labels.items())]
     if examples.skipped:
-        lines.append(f"Skipped: {examples.skipped_summary()}")
+        lines.append(f"Skipped: {reasons_text(examples.skipped)}")
     for first in examples.usable[:1]:
-        lines.append(f"First row ({kind.stated_gold(first)}):\n  {first.first[:300]}\n  {first.second[:300]}")
+        lines.append(
+            f"First row ({kind.show(kind.stated_gold(first))}):\n  {first.first[:300]}\n  {first.second[:300]}"
+        )
     counts = {"rows": len(examples), "skipped": examples.skipped.total(), "labels": labels}
     emit({"kind": task.kind, **counts, "skipped_by_reason": examples.skipped}, "\n".join(lines), as_json)
+
+
+@app.command()
+def squad(
+    file: Path,
+    output: Path,
+    language: Annotated[str | None, typer.Option(help="Decides how numbers are found.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a DROP file's questions in SQuAD's layout, as the span-only model trains on them."""
+    from metalearn.config.settings import Layout
+    from metalearn.data.examples import Examples
+    from metalearn.files import refuse_to_overwrite, write_json
+    from metalearn.tasks.drop.span_only import SpanOnlyDrop, as_squad
+
+    refuse_to_overwrite(file, output)
+    examples = Examples().extend(SpanOnlyDrop().read(file, Layout(), language))
+    document = as_squad(examples.usable, language)
+    write_json(output, document)
+    questions = [one for article in document["data"] for one in article["paragraphs"][0]["qas"]]
+    counts = {"rows": len(questions), "without_a_span": sum(one["is_impossible"] for one in questions)}
+    text = "Wrote {rows:,} questions. No span answers {without_a_span:,} of them, which are marked impossible"
+    text += f"; {examples.skipped.total():,} without a gold answer were skipped" * bool(examples.skipped)
+    emit(counts | {"skipped": examples.skipped.total()}, text.format(**counts), as_json)

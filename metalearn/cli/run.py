@@ -32,8 +32,11 @@ def describe_stages(stages: list[dict[str, Any]]) -> str:
     return f"{table(['stage', 'task', 'split', 'n', 'score', ''], rows)}\n\nResults and model: {stages[-1]['dir']}"
 
 
-def describe_metrics(scores: dict[str, float]) -> str:
-    return ", ".join(f"{name} {value:.2f}" for name, value in scores.items() if name != "n")
+def describe_metrics(scores: dict[str, Any]) -> str:
+    """DROP's two metrics are shown under their own names, and `em` and `f1` would only repeat one of them."""
+    hidden = ("n", "em", "f1") if "official_f1" in scores else ("n",)
+    figures = {name: value for name, value in scores.items() if name not in hidden and not isinstance(value, dict)}
+    return ", ".join(f"{name} {value:.2f}" for name, value in figures.items())
 
 
 def _remark(stage: dict[str, Any], task: str) -> str:

@@ -19,25 +19,22 @@ def predict(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write here, and not to stdout.")] = None,
     support: Annotated[Path | None, typer.Option(help="Labelled pairs, to classify by their prototypes.")] = None,
     abstain: Annotated[bool, typer.Option("--abstain", help="Let a QA model give an empty answer.")] = False,
+    language: Annotated[str | None, typer.Option(help="Decides how a DROP model reads numbers.")] = None,
 ) -> None:
     """Label a file's pairs, or answer its questions, as JSON Lines.
 
-    It takes a task's settings for reading (columns, labels, quoting, language), and precision.
+    It takes a task's settings for reading (columns, labels, quoting, passages), and precision.
     """
     from metalearn.config.documents import validate
     from metalearn.config.overrides import nested, parse_overrides
     from metalearn.config.settings import Experiment
-    from metalearn.errors import UserError
     from metalearn.experiments.predictor import Predictor
-    from metalearn.files import publishing
+    from metalearn.files import publishing, refuse_to_overwrite
 
-    reading = nested(parse_overrides(overrides or []))
+    reading = nested(parse_overrides(overrides or [])) | ({"language": language} if language else {})
     precision = validate(Experiment, {"precision": reading.pop("precision", "auto")}, "predict").precision
     for path in filter(None, (file, support)):
-        if not path.is_file():
-            raise UserError(f"{path}: no such file")
-        if output and output.exists() and output.samefile(path):
-            raise UserError(f"{output} is an input, and would be overwritten")
+        refuse_to_overwrite(path, output)
     predictor = Predictor(model, precision)
     if support:
         predictor = predictor.with_support(support, **reading)
@@ -56,7 +53,7 @@ def score(
     language: Annotated[str | None, typer.Option(help="Decides how answers are compared.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Score a file of predictions. For QA it may be the usual JSON map from id to answer."""
+    """Score a file of predictions. For QA and DROP it may be the usual JSON map from id to answer."""
     from metalearn.config.overrides import nested, parse_overrides
     from metalearn.tasks import scoring
 
@@ -66,4 +63,6 @@ def score(
     figures = {name: value for name, value in scores.items() if name not in counts}
     text = f"{describe_metrics(figures)} on {scores['n']:,} rows"
     text += f"; {counts['missing']:,} had no prediction, and count as wrong" * bool(counts["missing"])
-    emit(scores, text + f"; {counts['skipped']:,} were skipped" * bool(counts["skipped"]), as_json)
+    text += f"; {counts['skipped']:,} were skipped" * bool(counts["skipped"])
+    by_type = [f"  {name} (n={one['n']:,}): {describe_metrics(one)}" for name, one in scores.get("by_type", {}).items()]
+    emit(scores, "\n".join([text, *by_type]), as_json)

@@ -12,6 +12,7 @@ from metalearn.experiments.folders import to_run
 from metalearn.experiments.stage import Stage
 from metalearn.methods import METHODS
 from metalearn.report.tracking import tracked_stage
+from metalearn.tasks import KINDS
 
 if TYPE_CHECKING:
     from metalearn.engine.world import World
@@ -26,7 +27,8 @@ class Job(Settings):
     group: str | None = None
     """The grid or experiment that the stages are filed under in W&B."""
     methods: dict[str, str] = Field(default_factory=METHODS.copy)
-    """The registered methods, which a new process would not know."""
+    kinds: dict[str, str] = Field(default_factory=KINDS.copy)
+    """The registered methods and task kinds, which a new process would not know."""
 
     def unfinished(self) -> "Job":
         """This job without the stages that have run."""
@@ -41,6 +43,7 @@ class Job(Settings):
         from metalearn.experiments.execute import execute
 
         METHODS.update(self.methods)
+        KINDS.update(self.kinds)
         if self.action == "check":
             return check_collectives(world)
         if self.action != "run":

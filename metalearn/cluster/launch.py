@@ -52,9 +52,10 @@ class Launch:
         self._check_layouts({experiment.parallel.ranks for cell in chosen for experiment in cell.experiments})
         self.chosen, self.plan = chosen, plan_cells(grid, cells, chosen, self.dry_run)
         parents = {name: planned.parent for name, planned in self.plan.stages.items()}
-        quoted = [figure.model_dump() for figure in grid.settings.quoted]
-        wandb = grid.runtime.wandb.model_dump()
-        self.manifest = Manifest(out, grid.name, self.plan.cells, parents, quoted, grid.settings.keep_models, wandb)
+        shown = grid.settings.model_dump(include={"quoted", "quoted_by_type", "note", "keep_models"})
+        self.manifest = Manifest(
+            out, grid.name, self.plan.cells, parents, wandb=grid.runtime.wandb.model_dump(), **shown
+        )
         if self.dry_run:
             self._decide()
             if self.profile:

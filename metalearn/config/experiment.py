@@ -54,7 +54,8 @@ def resolve(settings: Mapping[str, Any], folder: Path, seen: tuple[Path, ...] = 
 
 def known_tasks(experiment: Experiment) -> dict[str, Task]:
     path = locate(experiment.sources, SOURCES)
-    return _read_sources(path, path.stat().st_mtime_ns) | experiment.tasks
+    tasks, kinds = _read_sources(path, path.stat().st_mtime_ns) | experiment.tasks, experiment.kinds
+    return tasks | {name: t.model_copy(update={"kind": kinds[t.kind]}) for name, t in tasks.items() if t.kind in kinds}
 
 
 @functools.cache

@@ -38,6 +38,12 @@ class Quoted(Settings):
     citation: str
 
 
+class QuotedByType(Settings):
+    name: str
+    figures: dict[str, dict[str, tuple[float, float]]]
+    """By task, and by type of answer or `all`: EM and F1 under DROP's official metric."""
+
+
 class GridSettings(Settings):
     axes: Axes = {}
     """Each axis is a setting with a list of values, or any name with a map from labels to settings."""
@@ -45,10 +51,14 @@ class GridSettings(Settings):
     """Further cells."""
     quoted: list[Quoted] = []
     """Figures from elsewhere to show in the report, each with its `name`, `figure` and `citation`."""
+    quoted_by_type: list[QuotedByType] = []
+    """The same for DROP: each has a `name`, and `figures` as in `{drop-de: {all: [EM, F1], number: [EM, F1]}}`."""
+    note: str = ""
+    """What to know before comparing with `quoted_by_type`."""
     published_with: str | None = None
     """The built-in grid that has the settings of the published figures. Cells that differ from it are marked."""
     keep_models: KeepModels = "all"
-    """all; final, those that no stage starts from; best, the best on the target's dev set with its parent; or none."""
+    """all; final, those that no stage starts from; best, each target's best on its dev set with its parent; or none."""
 
 
 @dataclass(frozen=True)

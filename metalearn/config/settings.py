@@ -68,6 +68,12 @@ class Layout(Settings):
     """What the file's labels mean: names in the order of its integers, or a map (null: no gold label)."""
     quoting: Literal["auto", "csv", "none"] = "auto"
     """Whether `"` encloses a field (csv) or is ordinary text (none)."""
+    passages: Annotated[str, Field(pattern=r"^[1-9]\d*-\d*$")] | None = None
+    """For DROP, read only a range of the file's passages, counted from 1: like `1-4`, or `7-` for the rest."""
+
+    def takes(self, passage: int) -> bool:
+        first, _, last = (self.passages or "1-").partition("-")
+        return int(first) <= passage <= int(last or passage)
 
 
 class Source(Layout):
@@ -79,6 +85,8 @@ class Source(Layout):
     """A file to download."""
     sha256: str | None = None
     """The checksum that the file at `url` must have."""
+    member: str | None = None
+    """The file to take, where `url` is a zip archive."""
     hub: str | None = None
     """A data set on the Hugging Face hub."""
     revision: str | None = None
@@ -88,7 +96,7 @@ class Source(Layout):
     split: str | None = None
     """The hub data set's split."""
     stand_in: str | None = None
-    """A path under `data_dir` that replaces the download when it exists."""
+    """A path under `data_dir` that replaces the download when it exists. Alone, it is a file that has no download."""
 
     @model_validator(mode="before")
     @classmethod
@@ -99,8 +107,11 @@ class Source(Layout):
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if sum(origin is not None for origin in (self.path, self.url, self.hub)) != 1:
+        origins = sum(origin is not None for origin in (self.path, self.url, self.hub))
+        if origins > 1 or not (origins or self.stand_in):
             raise ValueError("give exactly one of path, url and hub")
+        if self.member and not self.url:
+            raise ValueError("member needs the url of a zip archive")
         if self.hub and not self.split:
             raise ValueError("a hub source needs a split")
         return self
@@ -113,9 +124,11 @@ class Task(Layout):
     """A data set. Its `columns`, `labels` and `quoting` hold for each source that states none."""
 
     kind: str = "nli"
-    """nli or qa."""
+    """nli, qa, drop (number-aware), drop-span (one span for every answer), or one that you registered."""
     language: str | None = None
-    """The language's code. From a file whose `language` column has several, only this one is read."""
+    """The language's code. From a file whose `language` column has several, only this one is read.
+
+    For DROP it decides how numbers are read, and the default metric."""
     train: Sources = []
     """One source, or a list that is joined in order."""
     dev: Sources = []
@@ -143,14 +156,18 @@ class StageSettings(Settings):
     """The tasks to train on. `finetune` defaults to the target."""
     add_target: bool = False
     """Add the target to `tasks`."""
+    score: TaskNames = []
+    """Further tasks to score this stage on. Experiments that list their targets here share the stage."""
     examples_per_class: PositiveInt | None = None
-    """Train on only this many of the target's examples of each class (for QA, questions). The seed picks them."""
+    """Train on only this many of the target's examples of each class (or questions). The seed picks them."""
     steps: NonNegativeInt | None = None
     """The stage's length. 0 only scores the model."""
     epochs: PositiveFloat | None = None
     """The length in passes over the data, instead of `steps`. With neither: 2 to train, 5 to fine-tune."""
     lr: PositiveFloat = 1e-5
     """AdamW's learning rate."""
+    reasoning_lr_factor: PositiveFloat = 10.0
+    """How many times `lr` DROP's number-aware heads learn at."""
     schedule: Literal["constant", "linear"] = "constant"
     """Whether the rate stays, or falls to 0 over the stage."""
     warmup: Fraction = 0.0
@@ -246,8 +263,10 @@ class Lengths(Settings):
     """Tokens kept of each NLI pair."""
     qa_max_length: Annotated[int, Field(ge=16)] = 384
     """Tokens in each QA window. The question may take a sixth of them."""
+    drop_max_length: Annotated[int, Field(ge=16)] = 512
+    """Tokens in each DROP window. The question may take a sixth of them."""
     qa_overlap: NonNegativeInt = 128
-    """Passage tokens that one window shares with the next, up to half of those in it."""
+    """Passage tokens that one QA or DROP window shares with the next, up to half of those in it."""
 
 
 class Experiment(Lengths, Runtime):
@@ -259,6 +278,8 @@ class Experiment(Lengths, Runtime):
     """What the built-in task names stand for: full, paper, small, demo, or a file like them."""
     tasks: dict[TaskName, Task] = {}
     """Your own tasks, by name. One replaces a built-in task of the same name."""
+    kinds: dict[str, str] = {}
+    """Treat every task of one kind as another, as in `{drop: drop-span}`."""
     target: str | None = None
     """The task to fine-tune on. Every stage is scored on its dev and test rows."""
     score: TaskNames = []

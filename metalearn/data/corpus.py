@@ -41,8 +41,17 @@ class Corpus:
         members = [(self._stores[task], at) for task, at in zip(tasks, examples - self._firsts[tasks], strict=True)]
 
         def tokens(name: str) -> np.ndarray:
-            pieces = [store.array(name)[store.starts[at] :][: store.lengths[at]] for store, at in members]
-            return np.concatenate(pieces, dtype=np.int64)
+            return np.concatenate([store.tokens(name, at) for store, at in members], dtype=np.int64)
 
-        targets = np.array([store.targets[at] for store, at in members])
+        targets = _stacked([store.target(at) for store, at in members])
         return Batch(tokens("ids"), tokens("types"), self.lengths[examples], targets)
+
+
+def _stacked(targets: list[np.ndarray]) -> np.ndarray:
+    """Tables of different heights are filled up with -1."""
+    if targets[0].ndim < 2:
+        return np.array(targets)
+    stacked = np.full((len(targets), max(map(len, targets)), targets[0].shape[1]), -1)
+    for filled, table in zip(stacked, targets, strict=True):
+        filled[: len(table)] = table
+    return stacked

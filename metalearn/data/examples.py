@@ -1,7 +1,7 @@
 """Examples as text, before tokenising."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,5 +39,6 @@ class Examples:
                 self.usable.append(example)
         return self
 
-    def skipped_summary(self) -> str:
-        return ", ".join(f"{count:,} {reason}" for reason, count in self.skipped.items())
+
+def reasons_text(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())

@@ -1,6 +1,7 @@
 """Turning a source into a file on disk, downloading it at most once."""
 
 import logging
+import zipfile
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -21,6 +22,8 @@ def fetch(source: Source, runtime: Runtime, download: bool = True) -> Path:
             raise NotOnDisk(f"data_dir {runtime.data_dir}: no such folder")
         if source.stand_in and (runtime.data_dir / source.stand_in).is_file():
             return runtime.data_dir / source.stand_in
+    if not source.url and not source.hub:
+        raise NotOnDisk(f"{source.stand_in} has no download. Put your own at that path in a folder, and set data_dir")
     origin = source.model_dump(include={"url", "sha256", "hub", "revision", "config", "split"})
     name = Path(urlsplit(source.url).path).name if source.url else f"{source.split}.parquet"
     path = runtime.cache / "downloads" / digest(origin)[:16] / name
@@ -30,6 +33,17 @@ def fetch(source: Source, runtime: Runtime, download: bool = True) -> Path:
         log.info("Downloading %s", address(source))
         with publishing(path) as scratch:
             _download(source, scratch)
+    return _extracted(path, source) if source.member else path
+
+
+def _extracted(archive: Path, source: Source) -> Path:
+    path = archive.parent / digest(source.member)[:16] / Path(str(source.member)).name
+    if not path.exists():
+        try:
+            with zipfile.ZipFile(archive) as opened, publishing(path) as scratch:
+                scratch.write_bytes(opened.read(str(source.member)))
+        except (KeyError, zipfile.BadZipFile) as error:
+            raise UserError(f"{address(source)}: {error.args[0]}") from None
     return path
 
 
@@ -40,7 +54,7 @@ def address(source: Source) -> str:
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
     if source.hub:
         return " ".join(filter(None, [source.hub, source.config, source.split]))
-    return str(source.path)
+    return str(source.path or source.stand_in)
 
 
 def without_credentials(task: Task) -> Task:

@@ -14,7 +14,7 @@ import numpy as np
 from metalearn.files import publishing
 
 FORMAT = 1
-_PER_SEQUENCE = ("lengths", "classes", "targets", "rows")
+_PER_SEQUENCE = ("lengths", "classes", "targets", "rows", "starts", "table_starts", "passages")
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,11 @@ class Encoded:
     """Sequences laid end to end. An example is one sequence, or several windows that share its row."""
 
     arrays: dict[str, np.ndarray]
-    """For each token: ids, types, and any of the kind's own. For each sequence: lengths, classes, targets, rows."""
+    """For each token: ids, types, and any of the kind's own.
+
+    For each sequence: lengths, rows, targets, classes (-1 if it cannot be trained on), and perhaps the keys of its
+    `passages`. Targets that vary in size are `tables`, laid end to end, and `targets` is then each one's height.
+    """
     notes: dict[int, dict[str, Any]]
     """By row: whatever else decoding and scoring need."""
 
@@ -56,21 +60,31 @@ def store_facts(folder: Path) -> dict[str, Any]:
 class TokenStore:
     """One split of one task."""
 
-    def __init__(self, array: Callable[[str], np.ndarray], notes: Callable[[], dict[int, dict[str, Any]]]) -> None:
-        self.array, self.notes = functools.cache(array), functools.cache(notes)
-        self.lengths, self.classes, self.targets, self.rows = map(self.array, _PER_SEQUENCE)
+    def __init__(self, arrays: Mapping[str, np.ndarray], notes: Callable[[], dict[int, dict[str, Any]]]) -> None:
+        self.arrays, self.notes = arrays, functools.cache(notes)
+        self.lengths, self.classes, self.targets = arrays["lengths"], arrays["classes"], arrays["targets"]
+        self.rows, self.passages = arrays["rows"], arrays.get("passages")
         self.starts = self.lengths.cumsum() - self.lengths
+        self.table_starts = self.targets.cumsum() - self.targets if "tables" in arrays else None
 
     @classmethod
     def open(cls, folder: Path) -> Self:
         return cls(
-            lambda name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")),
+            {path.stem: np.asarray(np.load(path, mmap_mode="r")) for path in folder.glob("*.npy")},
             lambda: {int(row): note for row, note in json.loads((folder / "notes.json").read_text()).items()},
         )
 
     @classmethod
     def in_memory(cls, encoded: Encoded) -> Self:
-        return cls(encoded.arrays.__getitem__, lambda: encoded.notes)
+        return cls(encoded.arrays, lambda: encoded.notes)
+
+    def tokens(self, name: str, sequence: int) -> np.ndarray:
+        return self.arrays[name][self.starts[sequence] :][: self.lengths[sequence]]
+
+    def target(self, sequence: int) -> np.ndarray:
+        if self.table_starts is None:
+            return self.targets[sequence]
+        return self.arrays["tables"][self.table_starts[sequence] :][: self.targets[sequence]]
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -86,8 +100,14 @@ class TokenStore:
         pools = [np.unique(self.rows[self.classes == label]) for label in np.unique(self.classes)]
         return self._of_rows(np.concatenate([random.permutation(pool)[:count] for pool in pools]))
 
-    def _of_rows(self, rows: np.ndarray) -> Self:
-        subset, kept = copy.copy(self), np.isin(self.rows, rows)
-        for name in (*_PER_SEQUENCE, "starts"):
-            setattr(subset, name, getattr(self, name)[kept])
+    def where(self, kept: np.ndarray) -> Self:
+        if kept.all():
+            return self
+        subset = copy.copy(self)
+        for name in _PER_SEQUENCE:
+            if (values := getattr(self, name)) is not None:
+                setattr(subset, name, values[kept])
         return subset
+
+    def _of_rows(self, rows: np.ndarray) -> Self:
+        return self.where(np.isin(self.rows, rows))

@@ -83,7 +83,7 @@ class Engine(ABC):
                     flat.grad = None
 
         for group in self._optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["lr_factor"]
         with self._optimizer.register_step_pre_hook(pass_over_other_heads):
             yield
 
@@ -124,6 +124,7 @@ def parameter_groups(network: Network, settings: StageSettings) -> list[dict[str
         groups.setdefault((network.head_of(name), parameter.ndim > 1), []).append(parameter)
     return [
         {"params": parameters, "head": head, "weight_decay": settings.weight_decay if decays else 0.0}
+        | {"lr_factor": settings.reasoning_lr_factor if head == "reasoning" else 1.0}
         for (head, decays), parameters in groups.items()
     ]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from metalearn.config.grid import KeepModels
-from metalearn.experiments.folders import StageFolder
+from metalearn.experiments.folders import StageFolder, figure_of
 from metalearn.experiments.manifest import Manifest
 from metalearn.files import remove
 from metalearn.model.pretrained import weight_bytes
@@ -59,16 +59,14 @@ def prune_models(manifest: Manifest, made_by_grid: set[str]) -> None:
     if manifest.keep_models == "final":
         kept |= folders.keys() - set(manifest.parents.values())
     elif manifest.keep_models == "best":
-        scores = {name: _target_dev_score(folders[name]) for name in with_model}
-        known = {name: score for name, score in scores.items() if score is not None}
-        # With no dev score to go by, a model cannot be ruled out.
-        best = max(known, key=known.__getitem__, default="")
-        kept |= {*(scores.keys() - known.keys()), best, manifest.parents.get(best)}
+        best: dict[str, tuple[float, str]] = {}
+        for name in with_model:
+            result = folders[name].result()
+            if (score := figure_of(result, result["target"], "dev")) is None:
+                kept.add(name)  # with no dev score to go by, a model cannot be ruled out
+            elif result["target"] not in best or score > best[result["target"]][0]:
+                best[result["target"]] = score, name
+        kept |= {one for _, name in best.values() for one in (name, manifest.parents[name])}
     for name in with_model:
         if name not in kept and name in made_by_grid:
             remove(folders[name].model)
-
-
-def _target_dev_score(folder: StageFolder) -> float | None:
-    result = folder.result()
-    return result["scores"].get(result["target"], {}).get("dev", {}).get(result["metric"])

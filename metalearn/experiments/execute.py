@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from metalearn.config.settings import Runtime
-from metalearn.data.store import store_facts
+from metalearn.data.examples import reasons_text
 from metalearn.engine.checkpoints import Progress
 from metalearn.engine.loop import Loop
 from metalearn.engine.scoring import Scorer
@@ -47,6 +47,9 @@ def execute(stage: Stage, runtime: Runtime, world: World, stop: StopRequest, wat
 
 def _build(stage: Stage, runtime: Runtime, world: World, stop: StopRequest, folder: StageFolder) -> None:
     world.on_leader(lambda: folder.partial.mkdir(exist_ok=True))
+    for task, split in stage.recipe.splits:
+        if left_out := stage.left_out(task, split):
+            log.info("%s: %s %s is used without %s", stage.name, task, split, reasons_text(left_out))
     clusters = find_clusters(stage, runtime, world, stop, folder.partial) if stage.embedder else None
     with assemble(stage, runtime, world, clusters) as training:
         scorer = training.scorer
@@ -61,7 +64,9 @@ def _build(stage: Stage, runtime: Runtime, world: World, stop: StopRequest, fold
     if world.leads:
         model = folder.partial / "model"
         remove(model)
-        export_weights(starting_model(stage, runtime), scorer.skeleton, weights, stage.recipe.kind.head, model)
+        stock = starting_model(stage, runtime)
+        stock.config.update({"task_kind": stage.recipe.kind.name, "task_language": stage.recipe.language})
+        export_weights(stock, scorer.skeleton, weights, stage.recipe.kind.head, model)
         export_tokenizer(stage.pretrained, stage.recipe.kind.max_length(stage.recipe), model)
         write_json(folder.partial / "result.json", _result(stage, progress, scores))
         folder.publish()
@@ -116,9 +121,7 @@ def _final_scores(stage: Stage, scorer: Scorer, weights: Weights, folder: Path |
 
 def _result(stage: Stage, progress: Progress, scores: dict[str, Any]) -> dict[str, Any]:
     recipe = stage.recipe
-    skipped = {
-        f"{task}.{split}": store_facts(stage.data[task][split].store)["skipped"] for task, split in recipe.splits
-    }
+    skipped = {f"{task}.{split}": stage.left_out(task, split) for task, split in recipe.splits}
     return {
         "format": FORMAT,
         "name": stage.name,

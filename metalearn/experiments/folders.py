@@ -88,3 +88,8 @@ def to_run(out: Path, parents: dict[str, str | None]) -> list[str]:
     missing = {name for name in parents if not StageFolder(out, name).done}
     needed = {parent for name in missing if (parent := parents[name]) and not StageFolder(out, parent).model.exists()}
     return [name for name in parents if name in missing | needed]
+
+
+def figure_of(result: dict[str, Any], task: str | None, split: str, name: str | None = None) -> Any:
+    """A score in a stage's result, by default the one that models are chosen by. None if the split has none."""
+    return result["scores"].get(task, {}).get(split, {}).get(name or result["metric"])

@@ -1,6 +1,6 @@
 """A launched grid's record of its cells and stages. Status and tables need nothing else, and no torch."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -52,6 +52,8 @@ class Manifest:
     quoted: list[dict[str, Any]]
     keep_models: KeepModels
     wandb: dict[str, Any]
+    quoted_by_type: list[dict[str, Any]] = field(default_factory=list)
+    note: str = ""
 
     @property
     def folder(self) -> Path:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -23,6 +24,8 @@ from metalearn.model.stock import load_stock
 from metalearn.tasks import task_kind
 from metalearn.tasks.nli import NLI
 
+log = logging.getLogger(__name__)
+
 Source = str | Path | Iterable[Sequence[str]]
 """A file, or the examples themselves: (premise, hypothesis) or (question, passage), with a label where needed."""
 _CHUNK = 2048
@@ -37,14 +40,16 @@ class Predictor:
             if not model.exists():
                 raise UserError(f"{model} was deleted, as its grid's keep_models asks")
         pretrained = find_model(str(model), Runtime().cache)
-        answers = any(name.endswith("ForQuestionAnswering") for name in pretrained.config.get("architectures") or [])
-        self.kind = task_kind("qa" if answers else "nli")
-        labels = sorted(label.lower() for label in pretrained.config.get("id2label", {}).values())
-        self._name, self._has_head = model, answers or labels == sorted(NLI.labels)
+        config = pretrained.config
+        answers = any(name.endswith("ForQuestionAnswering") for name in config.get("architectures") or [])
+        self.kind = task_kind(config.get("task_kind") or ("qa" if answers else "nli"))
+        labels = sorted(label.lower() for label in config.get("id2label", {}).values())
+        self._name, self._language = model, config.get("task_language")
+        self._has_head = self.kind.head != "classifier" or labels == sorted(NLI.labels)
         self._tokenizer = load_tokenizer(pretrained.folder, pretrained.tokenizer_digest)
         longest = min(self._tokenizer.model_max_length, pretrained.max_length or 512)
-        self._lengths = Lengths(max_length=longest, qa_max_length=max(16, longest))
-        stock = load_stock(pretrained.folder, NLI.labels, dropout=0.0, seed=0, spans=answers)
+        self._lengths = Lengths.model_validate({self.kind.length_setting: longest})
+        stock = load_stock(pretrained.folder, NLI.labels, dropout=0.0, seed=0, heads=[self.kind.head])
         world = World(claim_device(), alone=True)
         scorer = Scorer(Network(stock).skeleton(), world, resolve_precision(precision, world))
         self._model = scorer.of({name: parameter.detach() for name, parameter in stock.named_parameters()})
@@ -53,12 +58,18 @@ class Predictor:
         """A record for each example, in order, with its `row` and `prediction`. A file is streamed.
 
         With `abstain`, a QA model may give an empty answer. `reading` takes a task's columns, quoting and language.
+        The language decides how a DROP model reads numbers. By default it is the one that the model was trained for.
         """
         if not self._has_head:
             raise UserError(f"{self._name} has no NLI or QA head. Train it, or give it labelled pairs as support")
         examples = (example for example in self._examples(source, False, reading) if not example.skip)
+        language = reading.get("language") or self._language
+        if self.kind.head == "reasoning" and not reading.get("language"):
+            log.warning(
+                "Reading numbers as they are written in %s. For other text, give its language", language or "en"
+            )
         while chunk := list(itertools.islice(examples, _CHUNK)):
-            store = self._store(chunk)
+            store = self._store(chunk, language)
             yield from self.kind.decode(
                 self._model.settled_outputs(Corpus({"input": store}), self.kind), store, abstain
             )
@@ -66,7 +77,7 @@ class Predictor:
     def with_support(self, support: Source, **reading: Any) -> Self:
         """A predictor that classifies by the nearest prototype of a few labelled pairs, with no training."""
         if not self.kind.labels:
-            raise UserError(f"{self._name} is a QA model, and prototypes need classes")
+            raise UserError(f"{self._name} answers questions, and prototypes need classes")
         examples = Examples().extend(self._examples(support, True, reading)).usable
         for label in sorted(set(range(len(NLI.labels))) - {example.gold for example in examples}):
             raise UserError(f"the support set has no example of {NLI.labels[label]}")
@@ -77,8 +88,8 @@ class Predictor:
         adapted._has_head = True
         return adapted
 
-    def _store(self, examples: list[Example]) -> TokenStore:
-        return TokenStore.in_memory(self.kind.encode(examples, self._tokenizer, self._lengths))
+    def _store(self, examples: list[Example], language: str | None = None) -> TokenStore:
+        return TokenStore.in_memory(self.kind.encode(examples, self._tokenizer, self._lengths, language))
 
     def _examples(self, source: Source, with_gold: bool, reading: dict[str, Any]) -> Iterator[Example]:
         if isinstance(source, str | Path):

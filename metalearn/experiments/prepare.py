@@ -5,7 +5,7 @@ from pathlib import Path
 
 from metalearn.config.settings import Layout, Lengths, Runtime, Task
 from metalearn.data import store
-from metalearn.data.examples import Examples
+from metalearn.data.examples import Examples, reasons_text
 from metalearn.data.sources import address, fetch
 from metalearn.errors import NotPrepared, UserError
 from metalearn.experiments.recipe import Recipe
@@ -51,9 +51,10 @@ class Preparer:
     def _model(self, name: str, recipe: Recipe) -> Pretrained:
         if name not in self._models:
             self._models[name] = find_model(name, self._runtime.cache, download=not self._look_only)
-        model, longest = self._models[name], max(kind.max_length(recipe) for kind in recipe.kinds.values())
-        if model.max_length and 0 < model.max_length < longest:
-            raise UserError(f"a max_length is {longest}, but {name} takes {model.max_length} tokens")
+        model = self._models[name]
+        for kind in recipe.kinds.values():
+            if model.max_length and 0 < model.max_length < (length := kind.max_length(recipe)):
+                raise UserError(f"{kind.length_setting} is {length}, but {name} takes {model.max_length} tokens")
         return model
 
     def _split(self, recipe: Recipe, name: str, split: str, model: Pretrained) -> Split:
@@ -74,12 +75,12 @@ class Preparer:
             if self._look_only:
                 raise NotPrepared(f"{name} {split} is not tokenised")
             examples = read_split(task, split, paths)
-            skipped = f" (skipped: {examples.skipped_summary()})" if examples.skipped else ""
+            skipped = f" (skipped: {reasons_text(examples.skipped)})" if examples.skipped else ""
             if not examples:
                 raise UserError(f"{', '.join(map(str, paths))}: no usable rows for {name} {split}{skipped}")
             log.info("Tokenising %s %s: %s rows%s", name, split, f"{len(examples):,}", skipped)
             tokenizer = load_tokenizer(model.folder, model.tokenizer_digest)
-            store.write_store(folder, kind.encode(examples.usable, tokenizer, lengths), examples.skipped)
+            store.write_store(folder, kind.encode(examples.usable, tokenizer, lengths, task.language), examples.skipped)
         files = [
             {"source": address(source), "sha256": sha, "path": str(path)}
             for source, sha, path in zip(sources, contents, paths, strict=True)
@@ -96,6 +97,9 @@ def read_split(task: Task, split: str, paths: list[Path]) -> Examples:
 
 def _check_sizes(stage: Stage) -> None:
     recipe = stage.recipe
+    for name, split in recipe.splits:
+        if not len(stage.store(name, split)):
+            raise UserError(f"{name} has no {split} rows left: {reasons_text(stage.left_out(name, split))}")
     sizes = {name: recipe.kinds[name].class_sizes(stage.store(name, "train").classes) for name in recipe.trained_on}
     if wanted := recipe.settings["examples_per_class"]:
         for label, count in sizes[str(recipe.target)].items():

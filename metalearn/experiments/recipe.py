@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from metalearn.config.documents import validate
 from metalearn.config.experiment import known_tasks
-from metalearn.config.settings import Experiment, Lengths, MaxRows, StageSettings, Task
+from metalearn.config.settings import SPLITS, Experiment, Lengths, MaxRows, StageSettings, Task
 from metalearn.data.sources import without_credentials
 from metalearn.errors import UserError, suggestion
 from metalearn.files import digest
@@ -60,6 +60,10 @@ class Recipe(Lengths):
         return self.kinds[self.target or self.trained_on[0]]
 
     @property
+    def language(self) -> str | None:
+        return self.tasks[self.target or self.trained_on[0]].language
+
+    @property
     def dreca(self) -> dict[str, Any] | None:
         return self.settings.get("dreca")
 
@@ -90,6 +94,8 @@ class Recipe(Lengths):
             "examples_per_class": self.settings["examples_per_class"],
             "seed": self.seed,
             "target": self.target,
+            "kind": self.kind.name,
+            "language": self.language,
             "zero_shot": self.zero_shot,
         }
 
@@ -100,6 +106,10 @@ class Recipe(Lengths):
 
     def method_settings(self) -> StageSettings:
         return method_class(self.method).Settings.model_validate(self.settings)
+
+    def for_target(self, target: str | None) -> "Recipe":
+        """How a stage that several targets share looks to one of them."""
+        return self.model_copy(update={"target": target})
 
     def _has_seen(self, target: Task) -> bool:
         return any(_alike(self.tasks[name], target) for name in self.trained_on) or (
@@ -129,11 +139,14 @@ def _recipe(experiment: Experiment, role: Role, parent: Recipe | None, origin: s
         experiment.target,
     )
     trained_on = settings.training_tasks()
-    held_out = sorted({*experiment.score, *filter(None, [target])})
+    score = sorted({*experiment.score, *settings.score})
+    held_out = sorted({*score, *filter(None, [target])})
     for name in (*trained_on, *held_out):
         if name not in known:
             raise UserError(f"{origin}: unknown task '{name}', {suggestion(name, known)}")
-        task_kind(known[name].kind)
+        sources = [source for split in SPLITS for source in known[name].sources(split)]
+        if not task_kind(known[name].kind).has_passages and any(source.passages for source in sources):
+            raise UserError(f"{origin}: `passages` is for DROP, and {name} is a {known[name].kind} task")
         if name in trained_on and not known[name].train:
             raise UserError(f"{origin}: task {name} has no train split")
     if settings.examples_per_class and target not in trained_on:
@@ -148,11 +161,14 @@ def _recipe(experiment: Experiment, role: Role, parent: Recipe | None, origin: s
     chosen_on = [name for name in ([target] if target in trained_on else trained_on) if name and known[name].dev]
     scored = {(name, split) for name in held_out or trained_on for split in ("dev", "test")}
     scored |= {(name, "dev") for name in chosen_on}
+    # The stage is the same whichever of its own `score` is the target, unless that decides the choice or the export.
+    if target in settings.score and known[target].kind == known[trained_on[0]].kind and not settings.examples_per_class:
+        target = target if target in trained_on and len(trained_on) > 1 else None
     return Recipe(
         role=role,
         parent=parent,
-        **experiment.model_dump(include=COMMON_SETTINGS),
-        settings=settings.model_dump(mode="json"),
+        **experiment.model_dump(include=COMMON_SETTINGS) | {"target": target, "score": score},
+        settings=settings.model_dump(mode="json", exclude={"score"}),
         tasks={name: known[name] for name in sorted({*trained_on, *held_out})},
         trained_on=trained_on,
         chosen_on=chosen_on,

@@ -3,16 +3,20 @@
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from metalearn.config.settings import Settings
 from metalearn.data.corpus import Corpus
+from metalearn.data.holdout import in_test_sets
 from metalearn.data.sampling import Purpose, generator
-from metalearn.data.store import TokenStore
+from metalearn.data.store import TokenStore, store_facts
 from metalearn.experiments.folders import FORMAT, StageFolder
 from metalearn.experiments.recipe import Recipe
 from metalearn.files import digest, read_versioned
 
 # Raised when a change in the code gives other results for the same settings and data.
 RESULTS_VERSION = 1
+IN_TEST = "whose passage is in a test set"
 
 
 class Split(Settings):
@@ -66,10 +70,35 @@ class Stage(Settings):
     def store(self, task: str, split: str, of: Split | None = None) -> TokenStore:
         """The rows of a split that the stage uses. `of` is the same split under another tokenizer."""
         recipe = self.recipe
-        store = TokenStore.open((of or self.data[task][split]).store).at_most(getattr(recipe.max_rows, split))
+        store = TokenStore.open((of or self.data[task][split]).store)
+        if unfit := list(self._unfit(task, split, store).values()):
+            store = store.where(~np.any(unfit, 0))
+        store = store.at_most(getattr(recipe.max_rows, split))
         if (task, split) == (recipe.target, "train") and (count := recipe.settings["examples_per_class"]):
             return store.per_class(count, generator(recipe.seed, Purpose.LABELLED))
         return store
+
+    def left_out(self, task: str, split: str) -> dict[str, int]:
+        """The rows that the stage does not use, by reason."""
+        folder = self.data[task][split].store
+        store, counts = TokenStore.open(folder), store_facts(folder)["skipped"]
+        for reason, unfit in self._unfit(task, split, store).items():
+            counts[reason] = len(np.unique(store.rows[unfit]))
+        return {reason: count for reason, count in counts.items() if count}
+
+    def _unfit(self, task: str, split: str, store: TokenStore) -> dict[str, np.ndarray]:
+        """By reason, the sequences to keep from training or from the choice of a model. A test set keeps them all."""
+        recipe, reasons = self.recipe, {}
+        if store.passages is not None and (split == "train" or (split == "dev" and task in recipe.chosen_on)):
+            tests = [
+                (TokenStore.open(splits["test"].store), recipe.tasks[name].language)
+                for name, splits in self.data.items()
+                if "test" in splits
+            ]
+            reasons[IN_TEST] = in_test_sets(store, recipe.tasks[task].language, tests)
+        if split == "train":
+            reasons["whose answer the model cannot give"] = (store.classes < 0) & ~reasons.get(IN_TEST, np.False_)
+        return reasons
 
     def corpus(self, tasks: list[str], split: str) -> Corpus:
         return Corpus({task: self.store(task, split) for task in tasks})

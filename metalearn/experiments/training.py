@@ -36,8 +36,7 @@ class Training:
 def starting_model(stage: Stage, runtime: Runtime) -> Any:
     recipe = stage.recipe
     folder = StageFolder(runtime.out, stage.parent).model if stage.parent else stage.pretrained
-    spans = any(kind.head == "span" for kind in recipe.kinds.values())
-    return load_stock(folder, NLI.labels, recipe.dropout, recipe.seed, spans)
+    return load_stock(folder, NLI.labels, recipe.dropout, recipe.seed, {kind.head for kind in recipe.kinds.values()})
 
 
 @contextmanager
@@ -45,7 +44,7 @@ def assemble(stage: Stage, runtime: Runtime, world: World, clusters: np.ndarray 
     gc.collect()  # an earlier stage's buffers may be held in cycles
     recipe = stage.recipe
     method, settings = method_class(recipe.method), recipe.method_settings()
-    tokens = np.unique(np.concatenate([stage.store(task, split).array("vocabulary") for task, split in recipe.splits]))
+    tokens = np.unique(np.concatenate([stage.store(task, split).arrays["vocabulary"] for task, split in recipe.splits]))
     network = Network(starting_model(stage, runtime), tokens).train()
     dtype = resolve_precision(recipe.precision, world)
     scorer = Scorer(network.skeleton(), world, dtype)

@@ -10,6 +10,7 @@ import torch
 from metalearn.files import write_json
 from metalearn.model.network import Network, Weights
 from metalearn.model.pretrained import tokenizer_files
+from metalearn.model.stock import HEAD_MODULES
 from metalearn.model.vocabulary import CompactEmbedding
 
 
@@ -17,7 +18,7 @@ from metalearn.model.vocabulary import CompactEmbedding
 def export_weights(stock: Any, network: Network, weights: Weights, head: str, folder: Path) -> None:
     """`stock` is a fresh load of the model that `network` started from; it supplies the unused vocabulary.
 
-    A configuration describes one head, so the folder loads as a classifier or as a span model, by `head`.
+    A configuration describes one head, so by `head` the folder loads as a classifier, a span model or a bare encoder.
     """
     for name, parameter in stock.named_parameters():
         module = network.stock.get_submodule(name.rpartition(".")[0])
@@ -25,7 +26,10 @@ def export_weights(stock: Any, network: Network, weights: Weights, head: str, fo
             module.restore(weights[name], parameter)
         else:
             parameter.data = weights[name]
-    (_as_span_model(stock) if head == "span" else stock).save_pretrained(folder)
+    if head == "reasoning":  # transformers has no such model, and passes over the head's weights
+        stock.base_model.add_module(HEAD_MODULES[head], stock.get_submodule(HEAD_MODULES[head]))
+    model = _as_span_model(stock) if head == "span" else stock.base_model if head == "reasoning" else stock
+    model.save_pretrained(folder)
 
 
 def _as_span_model(stock: Any) -> Any:

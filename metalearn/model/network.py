@@ -13,7 +13,7 @@ from metalearn.errors import UserError
 from metalearn.model.dropout import replace_dropout
 from metalearn.model.packed import can_pack, classify_packed, packed_states
 from metalearn.model.padded import classify_padded, pad_tokens, padded_states, padding_token
-from metalearn.model.stock import SPAN_LAYER, output_layer_name
+from metalearn.model.stock import HEAD_MODULES, output_layer_name
 from metalearn.model.vocabulary import CompactEmbedding
 
 Weights = dict[str, Tensor]
@@ -36,12 +36,15 @@ class Network(nn.Module):
     def forward(self, batch: Batch, head: str = "classifier") -> tuple[Tensor, Tensor]:
         """Each sequence's embedding and logits, in fp32.
 
-        The classifier's embedding is its hidden layer. The span head's is the first token's state, and its
-        logits are [sequence, token, start or end], with no chance left for padding.
+        The classifier's embedding is its hidden layer, and the other heads' is the first token's state. The span
+        head's logits are [sequence, token, start or end], with no chance left for padding.
         """
-        if head == "span":
-            states = self.states(batch)[-1]
-            logits = pad_tokens(self.stock.get_submodule(SPAN_LAYER)(states).float(), batch.lengths, -1e9)
+        if head in HEAD_MODULES:
+            states, module = self.states(batch)[-1], self.stock.get_submodule(HEAD_MODULES[head])
+            if head == "span":
+                logits = pad_tokens(module(states).float(), batch.lengths, -1e9)
+            else:
+                logits = module(states, batch.lengths)
             return states[batch.lengths.cumsum() - batch.lengths].float(), logits
         if can_pack(self.stock.config):
             embeddings, logits = classify_packed(self.stock, batch)
@@ -55,10 +58,9 @@ class Network(nn.Module):
 
     def head_of(self, parameter: str) -> str | None:
         """The head that alone uses a parameter. None if every step uses it."""
-        if not hasattr(self.stock, SPAN_LAYER):
-            return None
-        if parameter.startswith(SPAN_LAYER):
-            return "span"
+        heads = {module: head for head, module in HEAD_MODULES.items() if hasattr(self.stock, module)}
+        if not heads or parameter.partition(".")[0] in heads:
+            return heads.get(parameter.partition(".")[0])
         in_encoder = parameter.startswith(f"{self.stock.base_model_prefix}.") and ".pooler" not in parameter
         return None if in_encoder else "classifier"
 

@@ -1,6 +1,6 @@
 """Loading a model as transformers' sequence classifier, with its outputs in our labels' order."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +9,14 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from metalearn.errors import UserError, describe
+from metalearn.model.reasoning import ReasoningHead
 
-SPAN_LAYER = "qa_outputs"  # its name in every question-answering model of transformers
+# The heads beside the classifier, and their modules. transformers has the first in every question-answering model.
+HEAD_MODULES = {"span": "qa_outputs", "reasoning": "reasoning"}
 
 
-def load_stock(folder: Path, labels: Sequence[str], dropout: float, seed: int, spans: bool = False) -> Any:
-    """With `spans`, it also gets a head for answer spans: the folder's own, or else a new one."""
+def load_stock(folder: Path, labels: Sequence[str], dropout: float, seed: int, heads: Collection[str] = ()) -> Any:
+    """It also gets the other `heads` that are named: the folder's own, or else new ones."""
     import transformers
 
     transformers.logging.set_verbosity_error()  # a new head is expected, and needs no table of warnings
@@ -43,25 +45,30 @@ def load_stock(folder: Path, labels: Sequence[str], dropout: float, seed: int, s
         order = [saved_labels.index(label) for label in labels]
         for parameter in stock.get_submodule(output_layer_name(stock)).parameters():
             parameter.data = parameter.data[order]
-    if spans:
-        stock.add_module(SPAN_LAYER, _span_layer(folder, config))
+    for head, name in HEAD_MODULES.items():
+        if head in heads:
+            module = nn.Linear(config.hidden_size, 2) if head == "span" else ReasoningHead(config.hidden_size)
+            stock.add_module(name, _filled(module, name, folder, config))
     return stock
 
 
-def _span_layer(folder: Path, config: Any) -> nn.Linear:
-    layer = nn.Linear(config.hidden_size, 2)
-    nn.init.normal_(layer.weight, std=getattr(config, "initializer_range", 0.02))
-    nn.init.zeros_(layer.bias)
+def _filled(head: nn.Module, name: str, folder: Path, config: Any) -> nn.Module:
+    for parameter in head.parameters():
+        if parameter.ndim > 1:
+            nn.init.normal_(parameter, std=getattr(config, "initializer_range", 0.02))
+        else:
+            nn.init.zeros_(parameter)
     for path in folder.glob("model*.safetensors"):
         with safe_open(path, "pt") as file:
-            if f"{SPAN_LAYER}.weight" in file.keys():  # noqa: SIM118 (it is no dict)
-                layer.load_state_dict({name: file.get_tensor(f"{SPAN_LAYER}.{name}") for name in ("weight", "bias")})
-    return layer
+            saved = [key for key in file.keys() if key.startswith(f"{name}.")]  # noqa: SIM118 (it is no dict)
+            head.load_state_dict({key.removeprefix(f"{name}."): file.get_tensor(key) for key in saved}, strict=False)
+    return head
 
 
 def output_layer_name(stock: Any) -> str:
     linears = [(name, module) for name, module in stock.named_modules() if isinstance(module, nn.Linear)]
-    return [name for name, module in linears if module.out_features == stock.config.num_labels][-1]
+    own = [(name, module) for name, module in linears if name.partition(".")[0] not in HEAD_MODULES.values()]
+    return [name for name, module in own if module.out_features == stock.config.num_labels][-1]
 
 
 def _is_dropout(key: str, value: Any) -> bool:

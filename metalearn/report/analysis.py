@@ -16,7 +16,7 @@ from metalearn.experiments.folders import FORMAT, StageFolder
 from metalearn.experiments.stage import Stage
 from metalearn.files import read_versioned, write_json
 from metalearn.model.network import Network
-from metalearn.model.stock import load_stock
+from metalearn.model.stock import HEAD_MODULES, load_stock
 from metalearn.report.similarity import StreamingCca, cosine_hausdorff, principal_plane
 from metalearn.tasks.nli import NLI
 
@@ -56,7 +56,7 @@ def analyse(folder: StageFolder, rows: int) -> dict[str, Any]:
 
 
 def _network(folder: Path, world: World) -> Network:
-    return Network(load_stock(folder, NLI.labels, dropout=0.0, seed=0, spans=True)).to(world.device).eval()
+    return Network(load_stock(folder, NLI.labels, dropout=0.0, seed=0, heads=HEAD_MODULES)).to(world.device).eval()
 
 
 def _sample(stage: Stage, tasks: list[str], rows: int) -> Corpus:

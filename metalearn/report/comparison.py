@@ -12,8 +12,10 @@ from metalearn.report.statistics import Estimate, estimate, holm
 from metalearn.report.tables import CellResult, cell_results
 from metalearn.tasks import task_kind
 
+_SAME_IN_A_BASELINE = ("model", "target", "kind", "zero_shot", "examples_per_class")
 
-@dataclass
+
+@dataclass(eq=False)
 class Finding:
     result: CellResult
     folders: list[StageFolder]
@@ -51,12 +53,18 @@ def best_on_dev(found: Sequence[Finding]) -> Finding | None:
     return max((one for one in found if one.result.dev is not None), key=lambda one: one.result.dev or 0, default=None)
 
 
+def best_of_each_target(found: Sequence[Finding]) -> list[Finding]:
+    targets = dict.fromkeys(one.cell.facts["target"] for one in found)
+    best = (best_on_dev([one for one in found if one.cell.facts["target"] == target]) for target in targets)
+    return list(filter(None, best))
+
+
 def _read(manifest: Manifest, result: CellResult) -> Finding:
     folders = [folder for name in result.cell.stages if (folder := StageFolder(manifest.out, name)).done]
     finding = Finding(result, folders)
     if result.test is None:
         return finding
-    summary = folders[0].result()
+    summary = folders[0].result() | result.cell.facts  # a stage that several targets share has none of its own
     kind, by_seed = task_kind(summary["kind"]), []
     for folder in folders:
         records = folder.predictions(summary["target"], "test")
@@ -84,9 +92,7 @@ def _baseline(finding: Finding, candidates: Sequence[Finding]) -> Finding | None
     """
     cell, facts = finding.cell, finding.cell.facts
     alike = [
-        other
-        for other in candidates
-        if all(other.cell.facts[key] == facts[key] for key in ("model", "target", "zero_shot", "examples_per_class"))
+        other for other in candidates if all(other.cell.facts.get(key) == facts.get(key) for key in _SAME_IN_A_BASELINE)
     ]
     transfer = [other for other in alike if other.cell.facts["tasks"] == facts["tasks"] and not _is_non_episodic(cell)]
     alone = [other for other in alike if other.cell.facts["method"] == "none" and facts["method"] != "none"]

@@ -66,7 +66,8 @@ def pictures(found: Sequence[Finding], analysis_rows: int) -> Iterator[Picture]:
                 "The first seed of each method's best cell on dev. Losses of different methods are not comparable."
             )
             yield Picture(f"Learning curves: {role}", caption, curves(panels, "step"))
-    analyses = {one.cell.name: analysis for one in shown if (analysis := _analysis(one.folders[0], analysis_rows))}
+    targeted = [one for one in shown if one.folders[0].result()["target"]]
+    analyses = {one.cell.name: analysis for one in targeted if (analysis := _analysis(one.folders[0], analysis_rows))}
     for name, png in analysis_figures(analyses).items():
         yield Picture(*CAPTIONS[name], png)
 
@@ -126,7 +127,7 @@ def mistake_table(best: Finding) -> Table | None:
     """From the dev set, so that reading them spoils no test. Left out if the data files have moved or changed."""
     folder = best.folders[0]
     stage = Stage.of(folder)
-    target = str(stage.recipe.target)
+    target = str(best.cell.facts["target"])
     files = stage.data[target]["dev"].files if "dev" in stage.data.get(target, {}) else []
     if not files or any(not Path(f["path"]).is_file() or file_digest(Path(f["path"])) != f["sha256"] for f in files):
         return None
@@ -139,7 +140,12 @@ def mistake_table(best: Finding) -> Table | None:
         if not kind.judge(r["prediction"], r["gold"], task.language)[kind.metric]
     ]
     rows = [
-        [str(r["row"]), texts[r["row"]].first[:400], texts[r["row"]].second[:400], str(r["gold"]), r["prediction"]]
+        [
+            str(r["row"]),
+            texts[r["row"]].first[:400],
+            texts[r["row"]].second[:400],
+            *map(kind.show, (r["gold"], r["prediction"])),
+        ]
         for r in wrong[:: max(1, len(wrong) // _MISTAKES)][:_MISTAKES]
     ]
     header = ["row", *(("premise", "hypothesis") if kind.labels else ("question", "passage")), "gold", "predicted"]

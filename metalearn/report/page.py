@@ -9,7 +9,8 @@ import jinja2
 from metalearn.experiments.manifest import Manifest
 from metalearn.files import write_text
 from metalearn.report import sections
-from metalearn.report.comparison import Finding, best_on_dev, findings
+from metalearn.report.answer_types import answer_type_tables
+from metalearn.report.comparison import Finding, best_of_each_target, findings
 from metalearn.report.formats import csv_table, figure_text, latex_table, markdown_table, markdown_text
 from metalearn.report.illustrations import cluster_table, leaders, mistake_table, pictures
 from metalearn.report.sections import Table
@@ -25,9 +26,11 @@ class Report:
 
 def write_report(manifest: Manifest, analysis_rows: int) -> Report:
     found = findings(manifest)
-    best, scores = best_on_dev(found), sections.score_tables(manifest, found)
-    summary = _summary(found, best)
-    details = list(filter(None, [sections.gain_table(found), sections.subset_table(found)]))
+    bests, scores = best_of_each_target(found), sections.score_tables(manifest, found)
+    best, finished = next(iter(bests), None), sum(one.result.seeds == len(one.cell.stages) for one in found)
+    summary = [f"{finished} of {len(found)} cells have finished.", *(line for one in bests for line in _summary(one))]
+    details = answer_type_tables(manifest, found)
+    details += filter(None, [sections.gain_table(found), sections.subset_table(found)])
     clusters = next(filter(None, (cluster_table(one.folders[0]) for one in leaders(found))), None)
     examples = list(filter(None, [clusters, best and mistake_table(best)]))
 
@@ -74,16 +77,12 @@ def _link_best(manifest: Manifest, best: Finding) -> Path:
     return link
 
 
-def _summary(found: list[Finding], best: Finding | None) -> list[str]:
-    finished = sum(one.result.seeds == len(one.cell.stages) for one in found)
-    lines = [f"{finished} of {len(found)} cells have finished."]
-    if best:
-        line = f"The best on dev is {best.cell.name}, with {figure_text(best.result.dev)}."
-        if test := best.interval:
-            line += f" On {best.result.test_rows:,} test rows it scores {test.mean:.2f}"
-            line += f" (95% interval {test.low:.1f} to {test.high:.1f})."
-        lines.append(line)
-    if best and best.gain and best.baseline:
+def _summary(best: Finding) -> list[str]:
+    lines = [f"The best on dev is {best.cell.name}, with {figure_text(best.result.dev)}."]
+    if test := best.interval:
+        lines[0] += f" On {best.result.test_rows:,} test rows it scores {test.mean:.2f}"
+        lines[0] += f" (95% interval {test.low:.1f} to {test.high:.1f})."
+    if best.gain and best.baseline:
         meaning = {
             "may be noise": "which may be noise",
             "better": "a gain beyond noise",

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from metalearn.experiments.manifest import ENDINGS, Manifest, cell_name
-from metalearn.report.comparison import Finding, best_on_dev
+from metalearn.report.comparison import Finding, best_of_each_target
 from metalearn.report.formats import figure_text
 from metalearn.report.statistics import Estimate
 from metalearn.report.tables import UNLIKE, caveat, record_rows
@@ -41,19 +41,19 @@ def score_tables(manifest: Manifest, found: Sequence[Finding]) -> list[Table]:
 
     for quoted in manifest.quoted:
         line(quoted["citation"], f"{quoted['name']} (quoted)").published[ENDINGS[1]] = figure_text(quoted["figure"])
-    best = best_on_dev(found)
+    best = best_of_each_target(found)
     for finding in found:
         cell, column = finding.cell, finding.cell.ending
         labels = {axis: label for axis, label in cell.labels.items() if axis != "finetune"}
         entry = line(cell.citation, cell_name(labels) or manifest.name)
         if column in entry.ours:  # two kinds of fine-tuning that only their labels tell apart
             entry = line(cell.citation, cell.name)
-        entry.ours[column] = _ours(finding) + f" {BEST}" * (finding is best)
+        entry.ours[column] = _ours(finding) + f" {BEST}" * (finding in best)
         if cell.published is not None:
             entry.published[column] = figure_text(cell.published) + UNLIKE * bool(cell.unlike)
     note = (
-        f"Test scores in percent: the mean over seeds ± their standard deviation. {BEST} marks the cell that is "
-        f"best on dev, and {GAP} one that has not finished. {caveat(manifest)}"
+        f"Test scores in percent: the mean over seeds ± their standard deviation. {BEST} marks each target's "
+        f"best cell on dev, and {GAP} one that has not finished. {caveat(manifest)}"
     )
     return [_pivot(title, list(lines.values()), note.strip()) for title, lines in tables.items()]
 
@@ -136,7 +136,7 @@ def subset_table(found: Sequence[Finding]) -> Table | None:
 def records(found: Sequence[Finding]) -> tuple[list[str], list[list[Any]]]:
     """Every figure of every cell, unrounded."""
     header, rows = record_rows([one.result for one in found])
-    subsets, best = list({name: None for one in found for name in one.subsets}), best_on_dev(found)
+    subsets, best = list({name: None for one in found for name in one.subsets}), best_of_each_target(found)
     header += [
         "test_low",
         "test_high",
@@ -155,7 +155,7 @@ def records(found: Sequence[Finding]) -> tuple[list[str], list[list[Any]]]:
         row += [one.gain.mean, one.gain.low, one.gain.high, one.gain.p] if one.gain else [None] * 4
         row += [
             one.adjusted_p,
-            one is best,
+            one in best,
             " ".join(one.cell.unlike),
             *(one.subsets.get(name, [None])[0] for name in subsets),
         ]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from metalearn.experiments.folders import StageFolder
+from metalearn.experiments.folders import StageFolder, figure_of
 from metalearn.experiments.manifest import CellRecord, Manifest
 from metalearn.files import write_text
 from metalearn.report.formats import csv_table, figure_text, markdown_table, markdown_text
@@ -45,8 +45,8 @@ def _cell_result(cell: CellRecord, folders: list[StageFolder]) -> CellResult:
     results = [folder.result() for folder in folders if folder.done]
 
     def on_target(split: str, figure: str | None = None) -> list[Any]:
-        found = [(result, result["scores"].get(result["target"], {})) for result in results]
-        return [splits[split][figure or result["metric"]] for result, splits in found if split in splits]
+        figures = (figure_of(result, cell.facts["target"], split, figure) for result in results)
+        return [value for value in figures if value is not None]
 
     dev = on_target("dev") or [
         result["dev_score"] for result in results if not result["target"] and result["chosen_on"]

@@ -133,7 +133,7 @@ class Upload:
             f"{split}/{task}/{metric}": value
             for task, splits in result["scores"].items()
             for split, figures in splits.items()
-            for metric, value in figures.items()
+            for metric, value in _flat(figures)
             if split in shown
         }
         if result["dev_score"] is not None:
@@ -178,3 +178,11 @@ def sync(out: Path) -> list[str]:
             raise UserError(f"W&B did not take {run.name} ({describe(error)}). Nothing is lost: try again") from None
         sent.append(run.name)
     return sent
+
+
+def _flat(figures: dict[str, Any]) -> list[tuple[str, Any]]:
+    """DROP's figures by type of answer get names like `by_type/number/f1`."""
+    nested = [
+        (f"{name}/{key}", x) for name, part in figures.items() if isinstance(part, dict) for key, x in _flat(part)
+    ]
+    return [(name, value) for name, value in figures.items() if not isinstance(value, dict)] + nested

@@ -23,8 +23,14 @@ class TaskKind(ABC):
     version: int
     """Raised whenever the same file would give other examples, so that no cache outlives the change."""
     labels: tuple[str, ...] = ()
+    """The classes that episodes are drawn from, if it has any."""
+    classes: tuple[str, ...] = ()
+    """All that `gold_class` can give."""
     head: str
-    """The network's head that it trains: `classifier` or `span`."""
+    """The network's head that it trains: `classifier`, `span` or `reasoning`."""
+    length_setting = "max_length"
+    has_passages = False
+    """Whether a source can take a range of its file's passages."""
     metric: str
     """The score that models are chosen by. Higher is better."""
 
@@ -33,10 +39,9 @@ class TaskKind(ABC):
         """Every row of a file, those to skip included."""
 
     @abstractmethod
-    def max_length(self, lengths: Lengths) -> int: ...
-
-    @abstractmethod
-    def _encode(self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths) -> Encoded: ...
+    def _encode(
+        self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths, language: str | None
+    ) -> Encoded: ...
 
     @abstractmethod
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
@@ -58,15 +63,32 @@ class TaskKind(ABC):
     def judge(self, prediction: Any, gold: Any, language: str | None) -> dict[str, float]:
         """Each metric for one example, from 0 to 1. A prediction of None is missing, and wrong."""
 
-    def encode(self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths) -> Encoded:
-        starts = range(0, len(examples), _CHUNK)
-        return Encoded.joined(self._encode(examples[start : start + _CHUNK], tokenizer, lengths) for start in starts)
+    def gold_class(self, example: Example) -> str:
+        """What `data check` counts the example as."""
+        return str(self.stated_gold(example))
 
-    def scores(self, records: Iterable[dict[str, Any]], language: str | None) -> dict[str, float]:
+    def show(self, answer: Any) -> str:
+        """A prediction or a stated gold answer, for people to read."""
+        return "; ".join(map(str, answer)) if isinstance(answer, list) else str(answer)
+
+    def max_length(self, lengths: Lengths) -> int:
+        return int(getattr(lengths, self.length_setting))
+
+    def encode(
+        self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths, language: str | None = None
+    ) -> Encoded:
+        chunks = (examples[start : start + _CHUNK] for start in range(0, len(examples), _CHUNK))
+        return Encoded.joined(self._encode(chunk, tokenizer, lengths, language) for chunk in chunks)
+
+    def scores(self, records: Iterable[dict[str, Any]], language: str | None) -> dict[str, Any]:
         """`n`, and each metric in percent."""
         totals: Counter[str] = Counter()
         for record in records:
             totals.update({"n": 1, **self.judge(record["prediction"], record["gold"], language)})
+        return self.in_percent(totals)
+
+    @staticmethod
+    def in_percent(totals: Counter[str]) -> dict[str, Any]:
         return {name: total if name == "n" else 100 * total / totals["n"] for name, total in totals.items()}
 
     def class_sizes(self, classes: np.ndarray) -> dict[str, int]:

@@ -45,7 +45,7 @@ _NO_GOLD = ("", "-", "xx", "hidden")
 
 class NLI(TaskKind):
     name, version, head, metric = "nli", 2, "classifier", "accuracy"
-    labels = tuple(spellings[0] for spellings in _SPELLINGS)
+    labels = classes = tuple(spellings[0] for spellings in _SPELLINGS)
 
     def read(self, path: Path, layout: Layout, language: str | None, with_gold: bool = True) -> Iterator[Example]:
         table = Table(path, _SCHEMA if with_gold else _SCHEMA.requiring(_FIELDS[:2]), layout)
@@ -70,10 +70,7 @@ class NLI(TaskKind):
             raise UserError(f"unknown label {str(label)[:60]!r}. Expected entailment, neutral or contradiction")
         return _LABEL_OF[_text(label)]
 
-    def max_length(self, lengths: Lengths) -> int:
-        return lengths.max_length
-
-    def _encode(self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths) -> Encoded:
+    def _encode(self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths, language: str | None) -> Encoded:
         pairs = [example.first for example in examples], [example.second for example in examples]
         encoded = tokenizer(*pairs, truncation=True, max_length=lengths.max_length, return_attention_mask=False)
         ids = np.fromiter(itertools.chain.from_iterable(encoded["input_ids"]), np.int32)

@@ -1,5 +1,6 @@
 """Scoring a file of predictions against a file of gold answers."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,13 +11,15 @@ from metalearn.errors import UserError
 from metalearn.tasks import task_for_file, task_kind
 from metalearn.tasks.base import TaskKind
 
+log = logging.getLogger(__name__)
+
 Key = tuple[str, str]
 
 
-def score(gold: str | Path, predictions: str | Path | Iterable[dict[str, Any]], **reading: Any) -> dict[str, float]:
+def score(gold: str | Path, predictions: str | Path | Iterable[dict[str, Any]], **reading: Any) -> dict[str, Any]:
     """`n` and the metrics in percent. A row with no prediction is wrong, and is counted in `missing`.
 
-    `predictions` are records as `predict` gives them, a file of those, or for QA a JSON map from id to answer.
+    `predictions` are records as `predict` gives them, a file of those, or for QA and DROP a JSON map from id to answer.
     `reading` takes a task's kind, language, columns, labels and quoting.
     """
     gold, origin = Path(gold), str(predictions) if isinstance(predictions, str | Path) else "predictions"
@@ -39,9 +42,10 @@ def score(gold: str | Path, predictions: str | Path | Iterable[dict[str, Any]], 
     if not scores:
         raise UserError(f"{gold} has no row with a gold answer")
     if unused:
-        raise UserError(
-            f"{origin} has {len(unused):,} prediction(s) that {gold} has no row for, like {' '.join(min(unused))}"
-        )
+        stray = f"{origin} has {len(unused):,} prediction(s) that {gold} has no row for, like {' '.join(min(unused))}"
+        if any(key == "row" for key, _ in unused):
+            raise UserError(stray)
+        log.warning("%s", stray)  # ids tell which belong together, so a gold file may be part of a larger set
     return {**scores, "missing": counts["missing"], "skipped": counts["skipped"]}
 
 
@@ -56,7 +60,7 @@ def _records(path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def _is_answer_map(value: dict[str, Any]) -> bool:
-    return "label" not in value and all(isinstance(answer, str) for answer in value.values())
+    return "label" not in value and "row" not in value and not any(isinstance(one, dict) for one in value.values())
 
 
 def _by_key(records: Iterable[tuple[int, Any]], origin: str, kind: TaskKind) -> dict[Key, Any]:
@@ -66,7 +70,7 @@ def _by_key(records: Iterable[tuple[int, Any]], origin: str, kind: TaskKind) -> 
         if not isinstance(record, dict) or "prediction" not in record:
             raise UserError(f"{origin}, line {line}: expected an object with a `prediction`")
         key = ("id", str(record["id"])) if "id" in record else ("row", str(record.get("row", place)))
-        if key in predicted:
+        if predicted.get(key, record["prediction"]) != record["prediction"] or (key in predicted and key[0] == "row"):
             raise UserError(f"{origin}, line {line}: a second prediction for {' '.join(key)}")
         try:
             kind.judge(record["prediction"], [], None)  # a bad label is caught here, where its line is known

@@ -1,71 +1,57 @@
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from metalearn.config.settings import Layout, Lengths
 from metalearn.data.examples import Example
 from metalearn.data.store import Encoded, TokenStore
-from metalearn.tasks.base import TaskKind
 from metalearn.tasks.qa.metric import match
 from metalearn.tasks.qa.reader import read_questions
-from metalearn.tasks.qa.windows import encode_windows
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-_LONGEST_ANSWER = 64
+from metalearn.tasks.qa.spans import SpanKind, chosen_text, span_targets
+from metalearn.tasks.qa.windows import PASSAGE, best_windows, tokenise, window_arrays
 
 
-class QA(TaskKind):
-    name, version, head, metric = "qa", 1, "span", "f1"
+class QA(SpanKind):
+    name, version, metric, length_setting = "qa", 1, "f1", "qa_max_length"
+    classes = ("answerable", "unanswerable")
 
     def read(self, path: Path, layout: Layout, language: str | None, with_gold: bool = True) -> Iterator[Example]:
         return read_questions(path, layout, with_gold)
 
-    def max_length(self, lengths: Lengths) -> int:
-        return lengths.qa_max_length
-
-    def _encode(self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths) -> Encoded:
-        return encode_windows(examples, tokenizer, lengths)
-
-    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """The mean cross entropy of the start and the end. `logits` is [window, token, 2]."""
-        return -logits.log_softmax(1).gather(1, targets[:, None, :2]).mean((1, 2))
-
-    def summarise(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """The best span within the passage: its first token, its last, its score, and the score of no answer."""
-        import torch
-
-        places = torch.arange(logits.shape[1], device=logits.device)
-        outside = (places < targets[:, 2:3]) | (places > targets[:, 3:4])
-        starts, ends = logits.masked_fill(outside[..., None], -torch.inf).unbind(-1)
-        ends = torch.nn.functional.pad(ends, (0, _LONGEST_ANSWER - 1), value=-torch.inf)
-        score, best = (starts[..., None] + ends.unfold(1, _LONGEST_ANSWER, 1)).flatten(1).max(1)
-        first = best // _LONGEST_ANSWER
-        return torch.stack([first, first + best % _LONGEST_ANSWER, score, logits[:, 0].sum(-1)], dim=1)
+    def _encode(self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths, language: str | None) -> Encoded:
+        windows, targets, rows, notes = [], [], [], {}
+        for example, whole in zip(examples, tokenise(examples, tokenizer), strict=True):
+            start, text = example.gold[0] if example.gold else (0, "")
+            answer = whole.covering(PASSAGE, start, start + len(text))
+            for window in whole.windows(lengths.qa_max_length, lengths.qa_overlap):
+                windows.append(window)
+                targets.append(span_targets(window, answer))
+                rows.append(example.row)
+            notes[example.row] = {**(example.notes or {}), "passage": example.second}
+            if example.gold is not None:
+                notes[example.row]["gold"] = self.stated_gold(example)
+        return Encoded(window_arrays(windows, rows) | {"targets": np.array(targets)}, notes)
 
     def decode(self, outputs: np.ndarray, store: TokenStore, abstain: bool | None = None) -> list[dict[str, Any]]:
         """An empty answer is allowed with `abstain`: by default, if the split has unanswerable questions."""
-        notes, characters, records = store.notes(), store.array("characters"), []
+        notes, records = store.notes(), []
         if abstain is None:
             abstain = any(note.get("gold") == [] for note in notes.values())
-        for windows in np.split(np.arange(len(store)), np.flatnonzero(np.diff(store.rows)) + 1):
-            best = windows[outputs[windows, 2].argmax()]
-            row, (first, last) = int(store.rows[best]), store.starts[best] + outputs[best, :2].astype(int)
-            answer = notes[row]["passage"][characters[first, 0] : characters[last, 1]].strip()
+        for best, windows in best_windows(outputs[:, 2], store):
             # A window without the answer rightly says so. The one that least says so speaks for the passage.
-            if abstain and outputs[windows, 3].min() > outputs[best, 2]:
-                answer = ""
+            abstains = abstain and outputs[windows, 3].min() > outputs[best, 2]
+            row = int(store.rows[best])
             shown = {key: value for key, value in notes[row].items() if key != "passage"}
-            records.append({"row": row, **shown, "prediction": answer})
+            records.append({"row": row, **shown, "prediction": "" if abstains else chosen_text(outputs, store, best)})
         return records
 
     def stated_gold(self, example: Example) -> list[str]:
         return [text for _, text in example.gold]
+
+    def gold_class(self, example: Example) -> str:
+        return "answerable" if example.gold else "unanswerable"
 
     def judge(self, prediction: Any, gold: Any, language: str | None) -> dict[str, float]:
         return {"em": 0.0, "f1": 0.0} if prediction is None else match(str(prediction), gold, language)

@@ -5,7 +5,7 @@ import string
 import unicodedata
 from collections import Counter
 
-_UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")  # Thai, kana and Chinese characters
+UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")  # Thai, kana and Chinese characters
 # The Arabic forms of two Persian letters, other digits, and the half-space: typists mix them all freely.
 _PERSIAN = str.maketrans("يك۰۱۲۳۴۵۶۷۸۹٠١٢٣٤٥٦٧٨٩\u200c", "یک" + string.digits * 2 + " ")
 
@@ -17,7 +17,7 @@ def answer_tokens(text: str, language: str | None) -> list[str]:
         return re.sub(r"\b(a|an|the)\b", " ", text).split()
     text = text.translate(_PERSIAN) if language == "fa" else text
     text = "".join(character for character in text if not unicodedata.category(character).startswith("P"))
-    return _UNSPACED.sub(r" \g<0> ", text).split()
+    return UNSPACED.sub(r" \g<0> ", text).split()
 
 
 def match(prediction: str, answers: list[str], language: str | None) -> dict[str, float]:

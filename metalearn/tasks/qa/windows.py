@@ -1,57 +1,78 @@
 """Cutting a long passage into overlapping windows, each of which repeats the question."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from metalearn.config.settings import Lengths
 from metalearn.data.examples import Example
-from metalearn.data.store import Encoded
+from metalearn.data.store import TokenStore
+
+QUESTION, PASSAGE = 0, 1
 
 
-def encode_windows(examples: Sequence[Example], tokenizer: Any, lengths: Lengths) -> Encoded:
-    """A window's targets are its answer's first and last token, then its passage's. No answer is token 0."""
+@dataclass(frozen=True)
+class Tokens:
+    """A question with its passage, or with a window of it."""
+
+    ids: np.ndarray
+    types: np.ndarray
+    characters: np.ndarray
+    """Each token's start and end, in its own text."""
+    parts: np.ndarray
+    """QUESTION, PASSAGE, or -1 for a special token."""
+    places: np.ndarray
+    """Each token's place before any was cut."""
+
+    def bounds(self, part: int) -> tuple[int, int]:
+        """The first and last token of the question or the passage."""
+        inside = np.flatnonzero(self.parts == part)
+        return (int(inside[0]), int(inside[-1])) if len(inside) else (0, 0)
+
+    def covering(self, part: int, start: int, end: int) -> tuple[int, int] | None:
+        """The places of the first and last token that touch these characters."""
+        touched = self.places[(self.parts == part) & (self.characters[:, 1] > start) & (self.characters[:, 0] < end)]
+        return (int(touched[0]), int(touched[-1])) if len(touched) else None
+
+    def holding(self, places: tuple[int, int] | None) -> tuple[int, int] | None:
+        """Where a run of places is in this window, if all of it is."""
+        if places is None:
+            return None
+        first, beyond = self.places.searchsorted([places[0], places[1] + 1]).tolist()
+        return (first, beyond - 1) if beyond - first == places[1] + 1 - places[0] else None
+
+    def windows(self, length: int, overlap: int) -> list["Tokens"]:
+        question, passage = np.flatnonzero(self.parts == QUESTION)[: length // 6], np.flatnonzero(self.parts == PASSAGE)
+        frame = np.concatenate([np.flatnonzero(self.parts == -1), question])
+        room = length - len(frame)
+        overlap = min(overlap, room // 2)
+        starts = range(0, max(1, len(passage) - overlap), room - overlap)
+        kept = (np.sort(np.concatenate([frame, passage[start : start + room]])) for start in starts)
+        return [Tokens(self.ids[at], self.types[at], self.characters[at], self.parts[at], at) for at in kept]
+
+
+def tokenise(examples: Sequence[Example], tokenizer: Any) -> Iterator[Tokens]:
     pairs = [example.first for example in examples], [example.second for example in examples]
     whole = tokenizer(*pairs, truncation=False, return_offsets_mapping=True, verbose=False)
-    tokens: dict[str, list[np.ndarray]] = {"ids": [], "types": [], "characters": []}
-    targets, rows = [], []
-    for index, example in enumerate(examples):
+    for index in range(len(examples)):
         ids = np.array(whole["input_ids"][index], np.int32)
         types = np.array(whole["token_type_ids"][index] if "token_type_ids" in whole else 0 * ids, np.uint8)
-        characters = np.array(whole["offset_mapping"][index], np.int32)
         parts = np.array([-1 if part is None else part for part in whole.sequence_ids(index)])
-        answer = _answer_tokens(example, characters, parts)
-        for window in _windows(parts, lengths):
-            for name, values in (("ids", ids), ("types", types), ("characters", characters)):
-                tokens[name].append(values[window])
-            passage = np.flatnonzero(parts[window] == 1)
-            inside = answer is not None and np.isin(answer, window).all()
-            span = np.searchsorted(window, answer) if answer is not None and inside else (0, 0)
-            targets.append([*span, *((passage[0], passage[-1]) if len(passage) else (0, 0))])
-            rows.append(example.row)
-    arrays = {name: np.concatenate(pieces) for name, pieces in tokens.items()}
-    arrays |= {"lengths": np.array(list(map(len, tokens["ids"]))), "classes": np.zeros(len(rows), int)}
-    notes = {example.row: {**(example.notes or {}), "passage": example.second} for example in examples}
-    for example in examples:
-        if example.gold is not None:
-            notes[example.row]["gold"] = [text for _, text in example.gold]
-    return Encoded(arrays | {"targets": np.array(targets), "rows": np.array(rows)}, notes)
+        yield Tokens(ids, types, np.array(whole["offset_mapping"][index], np.int32), parts, np.arange(len(ids)))
 
 
-def _answer_tokens(example: Example, characters: np.ndarray, parts: np.ndarray) -> np.ndarray | None:
-    if not example.gold:
-        return None
-    start, text = example.gold[0]
-    touched = np.flatnonzero((parts == 1) & (characters[:, 1] > start) & (characters[:, 0] < start + len(text)))
-    return touched[[0, -1]] if len(touched) else None
+def window_arrays(windows: Sequence[Tokens], rows: Sequence[int]) -> dict[str, np.ndarray]:
+    arrays = {name: np.concatenate([getattr(one, name) for one in windows]) for name in ("ids", "types", "characters")}
+    lengths = np.array([len(one.ids) for one in windows])
+    return arrays | {"lengths": lengths, "classes": np.zeros(len(rows), int), "rows": np.array(rows)}
 
 
-def _windows(parts: np.ndarray, lengths: Lengths) -> Iterator[np.ndarray]:
-    """The places of each window's tokens, in order. `parts` is 0 in the question, 1 in the passage, else -1."""
-    question, passage = np.flatnonzero(parts == 0)[: lengths.qa_max_length // 6], np.flatnonzero(parts == 1)
-    frame = np.concatenate([np.flatnonzero(parts == -1), question])
-    room = lengths.qa_max_length - len(frame)
-    overlap = min(lengths.qa_overlap, room // 2)
-    for start in range(0, max(1, len(passage) - overlap), room - overlap):
-        yield np.sort(np.concatenate([frame, passage[start : start + room]]))
+def best_windows(scores: np.ndarray, store: TokenStore) -> Iterator[tuple[int, np.ndarray]]:
+    """For each question: its window with the highest score, and all of its windows."""
+    for windows in np.split(np.arange(len(store)), np.flatnonzero(np.diff(store.rows)) + 1):
+        yield int(windows[scores[windows].argmax()]), windows
+
+
+def span_text(text: str, characters: np.ndarray, first: int, last: int) -> str:
+    return text[characters[first, 0] : characters[last, 1]].strip()

@@ -1,0 +1,1 @@
+"""Discrete reasoning over passages (DROP): the answer is a number, a date, or one or more spans."""

@@ -1,0 +1,144 @@
+"""What the two DROP kinds share: their files, their account of each question, and their scores."""
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from metalearn.config.settings import Layout, Lengths
+from metalearn.data.examples import Example
+from metalearn.data.holdout import passage_keys
+from metalearn.data.store import Encoded, TokenStore
+from metalearn.errors import UserError
+from metalearn.tasks.base import TaskKind
+from metalearn.tasks.drop.metric import language_aware, official
+from metalearn.tasks.drop.reader import ANSWER_TYPES, read_questions
+from metalearn.tasks.numbers import find_numbers
+from metalearn.tasks.qa.windows import Tokens, tokenise, window_arrays
+
+ERRORS = ("cut off", "out of reach", "partly right", "another type", "wrong choice")
+_ONLY_FOR_DECODING = ("question", "passage", "language")
+
+
+@dataclass(frozen=True)
+class Derived:
+    """What a model's heads can make of one question's gold answers."""
+
+    targets: list[np.ndarray]
+    """For each window."""
+    answers: Iterable[list[str]]
+    """What the model would say, were it to choose each of the derivations in its windows."""
+    in_whole: bool
+    """Whether there is a derivation before the passage is cut into windows."""
+
+
+class DropKind(TaskKind):
+    version, metric, length_setting = 1, "f1", "drop_max_length"
+    classes, has_passages = ANSWER_TYPES, True
+
+    @abstractmethod
+    def derive(self, example: Example, whole: Tokens, windows: list[Tokens], language: str | None) -> Derived: ...
+
+    @abstractmethod
+    def target_arrays(self, targets: list[np.ndarray]) -> dict[str, np.ndarray]: ...
+
+    def read(self, path: Path, layout: Layout, language: str | None, with_gold: bool = True) -> Iterator[Example]:
+        return read_questions(path, layout, language, with_gold)
+
+    def _encode(self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths, language: str | None) -> Encoded:
+        windows, targets, notes = [], [], {}
+        rows, classes, keys = list[int](), list[int](), list[tuple[int, int]]()
+        for example, whole in zip(examples, tokenise(examples, tokenizer), strict=True):
+            own = whole.windows(lengths.drop_max_length, lengths.qa_overlap)
+            derived = self.derive(example, whole, own, language)
+            note = {**(example.notes or {}), "question": example.first, "passage": example.second, "language": language}
+            if example.gold:
+                note |= {"gold": example.gold, "reach": _reach(derived, example.gold, language)}
+            notes[example.row] = note
+            windows += own
+            targets += derived.targets
+            rows += [example.row] * len(own)
+            classes += [0 if note.get("reach") in ("exact", "partial") else -1] * len(own)
+            keys += [passage_keys(example.second, note.get("passage_id"))] * len(own)
+        arrays = window_arrays(windows, rows) | {"classes": np.array(classes), "passages": np.array(keys)}
+        return Encoded(arrays | self.target_arrays(targets), notes)
+
+    def record(self, store: TokenStore, window: int, **answer: Any) -> dict[str, Any]:
+        row = int(store.rows[window])
+        return {"row": row, **{k: v for k, v in store.notes()[row].items() if k not in _ONLY_FOR_DECODING}, **answer}
+
+    def stated_gold(self, example: Example) -> Any:
+        return example.gold
+
+    def gold_class(self, example: Example) -> str:
+        return str(example.gold[0]["type"])
+
+    def show(self, answer: Any) -> str:
+        texts = answer[0]["texts"] if isinstance(answer, list) and answer and isinstance(answer[0], dict) else answer
+        return "; ".join(_texts(texts))
+
+    def judge(self, prediction: Any, gold: Any, language: str | None) -> dict[str, float]:
+        """`em` and `f1` are the official metric's in English, and the language-aware one's elsewhere."""
+        both = {"official": (0.0, 0.0), "aware": (0.0, 0.0)}
+        if prediction is not None:
+            texts = _texts(prediction)
+            both = {"official": official(texts, gold), "aware": language_aware(texts, gold, language)}
+        named = {f"{name}_{key}": x for name, pair in both.items() for key, x in zip(("em", "f1"), pair, strict=True)}
+        return {key: named[f"{default_metric(language)}_{key}"] for key in ("em", "f1")} | named
+
+    def scores(self, records: Iterable[dict[str, Any]], language: str | None) -> dict[str, Any]:
+        """Also the share of answers that the model can express, and all of it again for each type of answer."""
+        totals = {name: Counter[str]() for name in ("all", *ANSWER_TYPES)}
+        errors = {name: Counter[str]() for name in totals}
+        for record in records:
+            judged = self.judge(record["prediction"], record["gold"], language)
+            if "reach" in record:
+                judged["expressible"] = record["reach"] == "exact"
+            for name in ("all", record["gold"][0]["type"]):
+                totals[name].update({"n": 1, **judged})
+                errors[name].update([] if judged["em"] else [_error(record, judged["f1"], language)])
+        scores = {
+            name: self.in_percent(total) | {"errors": {key: errors[name][key] for key in ERRORS if errors[name][key]}}
+            for name, total in totals.items()
+            if total
+        }
+        return scores.pop("all") | {"by_type": scores} if scores else {}
+
+
+def default_metric(language: str | None) -> str:
+    return "official" if language is None or language.lower().replace("_", "-").split("-")[0] == "en" else "aware"
+
+
+def _texts(prediction: Any) -> list[str]:
+    texts = prediction if isinstance(prediction, list) else [prediction]
+    if not all(isinstance(text, str | int | float) for text in texts):
+        raise UserError("a prediction must be a text or a list of texts")
+    return list(map(str, texts))
+
+
+def _reach(derived: Derived, gold: Any, language: str | None) -> str:
+    reach = "cut off" if derived.in_whole else "none"
+    for texts in derived.answers:
+        exact, _ = (
+            official(texts, gold) if default_metric(language) == "official" else language_aware(texts, gold, language)
+        )
+        if exact:
+            return "exact"
+        reach = "partial"
+    return reach
+
+
+def _error(record: dict[str, Any], f1: float, language: str | None) -> str:
+    reach = record.get("reach", "exact")
+    if reach in ("cut off", "none"):
+        return "cut off" if reach == "cut off" else "out of reach"
+    if f1:
+        return "partly right"
+    text = " ".join(_texts(record["prediction"] or ""))
+    is_number = any(number.end - number.start >= len(text.strip()) / 2 for number in find_numbers(text, language))
+    asked = record["gold"][0]["type"]
+    return "another type" if asked != "date" and is_number != (asked == "number") else "wrong choice"

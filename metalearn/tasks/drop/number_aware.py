@@ -1,0 +1,98 @@
+"""DROP with heads that count, add and subtract, and tag several spans."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from metalearn.data.examples import Example
+from metalearn.data.store import TokenStore
+from metalearn.tasks.drop.derivations import Derivations, Row
+from metalearn.tasks.drop.kind import Derived, DropKind
+from metalearn.tasks.drop.sums import FORMS, operands, work_out
+from metalearn.tasks.qa.windows import Tokens, best_windows, span_text
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class NumberAwareDrop(DropKind):
+    name, head = "drop", "reasoning"
+
+    def derive(self, example: Example, whole: Tokens, windows: list[Tokens], language: str | None) -> Derived:
+        derivations = Derivations(example, whole, language)
+        tables = [derivations.table(window) for window in windows]
+        answers = (
+            _answer(way, choices, table, window.characters, example.first, example.second, derivations.values)[0]
+            for window, table in zip(windows, tables, strict=True)
+            for way, choices in _gold_choices(table)
+        )
+        found = any(table[-1, 0] != Row.ELSEWHERE for table in tables)
+        cut = bool(example.gold) and len(windows[0].ids) < len(whole.ids)
+        return Derived(tables, answers, found or (cut and derivations.table(whole)[-1, 0] != Row.ELSEWHERE))
+
+    def target_arrays(self, targets: list[np.ndarray]) -> dict[str, np.ndarray]:
+        return {"targets": np.array(list(map(len, targets))), "tables": np.concatenate(targets)}
+
+    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        from metalearn.tasks.drop.likelihood import log_likelihood
+
+        return -log_likelihood(logits, targets.long())
+
+    def summarise(self, logits: Tensor, targets: Tensor) -> Tensor:
+        from metalearn.tasks.drop.likelihood import best_derivation
+
+        return best_derivation(logits, targets.long())
+
+    def decode(self, outputs: np.ndarray, store: TokenStore, abstain: bool | None = None) -> list[dict[str, Any]]:
+        records = []
+        for window, _ in best_windows(outputs[:, 0], store):
+            note = store.notes()[store.rows[window]]
+            way, *choices = (int(value) for value in outputs[window, 1:] if value >= 0)
+            texts = note["question"], note["passage"]
+            values = operands(*texts, note["language"]) if way >= Row.SUM else ()
+            table, characters = store.target(window), store.tokens("characters", window)
+            answer, derivation = _answer(way, choices, table, characters, *texts, values)
+            prediction = answer if len(answer) > 1 else answer[0]
+            records.append(self.record(store, window, prediction=prediction, derivation=derivation))
+        return records
+
+
+def _answer(
+    way: int,
+    choices: Sequence[int],
+    table: np.ndarray,
+    characters: np.ndarray,
+    question: str,
+    passage: str,
+    values: tuple[Decimal, ...],
+) -> tuple[list[str], str]:
+    """The answer's texts, and its derivation in words."""
+    if way == Row.COUNT:
+        return [str(choices[0])], f"a count of {choices[0]}"
+    if way >= Row.SUM:
+        total, steps = work_out([way - Row.SUM, *choices[1:]], bool(choices[0]), values)
+        return [total], steps
+    last_of_question = table[0, 2]
+    texts = [
+        span_text(question if first <= last_of_question else passage, characters, first, last)
+        for first, last in zip(choices[::2], choices[1::2], strict=True)
+    ]
+    names = {Row.PASSAGE_SPAN: "a span of the passage", Row.QUESTION_SPAN: "a span of the question"}
+    return list({text.casefold(): text for text in texts}.values()), names.get(Row(way), "tagged spans")
+
+
+def _gold_choices(table: np.ndarray) -> Iterator[tuple[int, list[int]]]:
+    """A window's derivations, in the form that the model's own choices have."""
+    index_of = dict(table[table[:, 0] == Row.OPERAND, 1:3].tolist())
+    tagged = {which: (first, last) for first, last, which in table[table[:, 0] == Row.TAGS, 1:4].tolist()}
+    if tagged:
+        yield Row.TAGS, [token for span in tagged.values() for token in span]
+    for way, *columns in table.tolist():
+        if Row.SUM <= way < Row.ELSEWHERE:
+            yield way, [columns[0], *(index_of[slot] for slot in columns[1 : 1 + len(FORMS[way - Row.SUM])])]
+        elif way in (Row.PASSAGE_SPAN, Row.QUESTION_SPAN, Row.COUNT):
+            yield way, columns[:2]

@@ -1,0 +1,101 @@
+"""Questions from DROP's official JSON, or from rows with a question, a passage and an answer."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict
+
+from metalearn.config.settings import Layout
+from metalearn.data.examples import Example
+from metalearn.data.schema import Schema
+from metalearn.data.tables import Table
+from metalearn.errors import UserError
+from metalearn.tasks.numbers import asked_unit
+
+ANSWER_TYPES = ("number", "span", "spans", "date")
+PLAIN_NUMBER = re.compile(r"-?([0-9]{1,24}\.?|[0-9]{0,24}\.[0-9]{1,24})")
+
+
+class Answer(TypedDict):
+    type: str
+    texts: list[str]
+    """Several only for `spans`. A date is day, month and year in one text."""
+    unit: NotRequired[int]
+    """What a number counts, if the question asks for thousands or millions."""
+
+
+def _questions(document: Any, path: Path) -> list[tuple[str, Any]] | None:
+    if not isinstance(document, dict) or not any(isinstance(p, dict) and "qa_pairs" in p for p in document.values()):
+        return None
+    questions = []
+    for place, (name, passage) in enumerate(document.items(), start=1):
+        try:
+            shared = {"passage": passage.get("passage"), "passage_id": name, "passage number": place}
+            for number, question in enumerate(passage["qa_pairs"], start=1):
+                questions.append((f"passage {name}, question {number}", {"question": None, **question, **shared}))
+        except (AttributeError, KeyError, TypeError):
+            raise UserError(f"{path}, passage {name}: expected a `passage` and a list of `qa_pairs`") from None
+    return questions
+
+
+_FIELDS = ["question", "passage", "answer"]
+_SCHEMA = Schema(
+    names={
+        "question": ["question"],
+        "passage": ["passage", "context"],
+        "answer": ["answer"],
+        "others": ["validated_answers"],
+        "id": ["query_id", "id"],
+        "passage_id": ["passage_id", "section_id"],
+        "place": ["passage number"],
+    },
+    order=_FIELDS,
+    required=_FIELDS,
+    unpack=_questions,
+)
+
+
+def read_questions(path: Path, layout: Layout, language: str | None, with_gold: bool) -> Iterator[Example]:
+    """An example's gold is its list of accepted answers. Only a question with none is skipped."""
+    table = Table(path, _SCHEMA if with_gold else _SCHEMA.requiring(_FIELDS[:2]), layout)
+    places: dict[str, int] = {}
+    for place, record in table:
+        question, passage = table.text(place, record.get("question")).strip(), table.text(place, record.get("passage"))
+        notes = {key: table.text(place, record[key]) for key in ("id", "passage_id") if record.get(key) is not None}
+        example = Example(question, passage, notes=notes)
+        if layout.passages and not layout.takes(record.get("place") or places.setdefault(passage, len(places) + 1)):
+            example.skip = f"outside passages {layout.passages}"
+        elif with_gold:
+            try:
+                answers = [_answer(stated) for stated in (record.get("answer"), *(record.get("others") or []))]
+            except (AttributeError, TypeError):
+                raise table.error(place, "an answer must have a number, a list of spans or a date") from None
+            example.gold = [answer for answer in answers if answer and answer["texts"][0].strip()]
+            if (unit := asked_unit(question, language)) > 1:
+                example.gold = [answer | {"unit": unit} for answer in example.gold]
+            example.skip = None if example.gold else "without a gold answer"
+        yield example
+
+
+def _answer(stated: Any) -> Answer | None:
+    if stated is None:
+        return None
+    if not isinstance(stated, dict):
+        is_number = PLAIN_NUMBER.fullmatch(str(stated).strip())
+        stated = {"number": stated} if is_number else {"spans": stated}
+    # An answer that is both counts as the first of these, as in the official scorer.
+    if stated.get("number") not in (None, ""):
+        return {"type": "number", "texts": [_text(stated["number"]).strip()]}
+    if spans := stated.get("spans"):
+        texts = list(map(_text, spans if isinstance(spans, list) else [spans]))
+        return {"type": "spans" if len(texts) > 1 else "span", "texts": texts}
+    if not stated.keys() & {"number", "spans", "date"} and stated:
+        raise TypeError
+    parts = (_text((stated.get("date") or {}).get(part) or "") for part in ("day", "month", "year"))
+    return {"type": "date", "texts": [" ".join(filter(None, parts))]}
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str | int | float):
+        raise TypeError
+    return str(value).encode(errors="replace").decode()

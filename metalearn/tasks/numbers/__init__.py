@@ -1,0 +1,87 @@
+"""The numbers in a text, read by the conventions of its language, as exact decimals."""
+
+import functools
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+
+from babel.numbers import NumberFormatError, parse_decimal
+
+from metalearn.tasks.numbers.conventions import Conventions, conventions
+from metalearn.tasks.numbers.words import number_words
+
+_NOT_ASCII = re.compile(r"[^\D0-9]")
+_TAKEN = "\0"
+
+
+@dataclass(frozen=True)
+class Number:
+    start: int
+    end: int
+    value: Decimal
+    scaled: bool = False
+    """Whether digits are followed by a scale word, which `value` includes."""
+
+    def in_unit(self, unit: int) -> Decimal:
+        """For a question that asks "how many million". A small bare number is taken to be in that unit already."""
+        return self.value / unit if self.scaled or abs(self.value) * 10 >= unit else self.value
+
+
+@functools.lru_cache(maxsize=256)  # a passage has many questions
+def find_numbers(text: str, language: str | None, words: bool = True) -> tuple[Number, ...]:
+    """In order of place. Ordinal words are left out, and outside English a lone "one", which is also an article."""
+    rules = conventions(language)
+    text = _NOT_ASCII.sub(lambda digit: str(unicodedata.decimal(digit[0])), text).translate(rules.marks)
+    numbers, rest = list(_in_digits(text, rules)), list(text)
+    for number in numbers:
+        rest[number.start : number.end] = _TAKEN * (number.end - number.start)
+    if words:
+        spelled = (Number(*found) for found in number_words("".join(rest), rules))
+        numbers += [number for number in spelled if number.value != 1 or rules.language == "en"]
+    return tuple(sorted(numbers, key=lambda number: number.start))
+
+
+def asked_unit(question: str, language: str | None) -> int:
+    """1,000,000 for "How many million ...", and 1 if every scale word is part of a quantity, like "5 million"."""
+    rules, numbers = conventions(language), find_numbers(question, language)
+    for match in rules.asked_scale.finditer(question):
+        if not any(number.start < match.start("scale") < number.end for number in numbers):
+            return rules.scale_of(match["scale"])
+    return 1
+
+
+def plain(value: Decimal) -> str:
+    """As DROP writes a number: ASCII digits, a point, and no exponent or trailing zero."""
+    return f"{value.normalize() + 0:f}"
+
+
+def _in_digits(text: str, rules: Conventions) -> Iterator[Number]:
+    place = 0
+    while match := rules.digits.search(text, place):
+        if (value := _value(match["digits"], rules)) is None:  # a date or a list, like 12.03.2010
+            for run in re.compile(r"\d+").finditer(text, *match.span("digits")):
+                yield Number(*run.span(), Decimal(run[0]))
+            place = match.end("digits")
+            continue
+        scale, place = rules.scale_of(match["scale"]), match.end()
+        value *= scale
+        # The smaller parts of a quantity, like the 2000万 of 1亿2000万.
+        while scale > 1 and rules.joiner is not None and text.startswith(rules.joiner, place):
+            more = rules.digits.match(text, place + len(rules.joiner))
+            part = _value(more["digits"], rules) if more else None
+            if not more or part is None or part * rules.scale_of(more["scale"]) >= scale:
+                break
+            scale, place = rules.scale_of(more["scale"]), more.end()
+            value += part * scale
+        yield Number(match.start(), place, -value if match["minus"] else value, bool(match["scale"]))
+
+
+def _value(digits: str, rules: Conventions) -> Decimal | None:
+    digits = re.sub(r"[\s’]", "", digits)
+    try:
+        return parse_decimal(digits, rules.locale, strict=True)
+    except NumberFormatError:
+        # One mark that cannot be grouping thousands is another language's decimal mark.
+        return Decimal(digits.replace(",", ".")) if len(re.findall(r"\D", digits)) == 1 else None

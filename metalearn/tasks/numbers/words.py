@@ -1,0 +1,93 @@
+"""Numbers that are written in words."""
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+
+from metalearn.tasks.numbers.conventions import Conventions
+
+Found = tuple[int, int, Decimal]
+"""The start, the end and the value."""
+
+_TEXT2NUM = ("de", "en", "es", "fr", "it", "nl", "pt")
+_WORD = re.compile(r"[^\W\d]+|[^\s-]|(?<!\w)-")
+_HANZI = "零〇一二两三四五六七八九"
+_CHINESE = re.compile(f"(第)?([{_HANZI}十][{_HANZI}十百千万亿]*(?:点[{_HANZI}]+)?)")
+_ARABIC_LETTERS = str.maketrans("يك", "یک")
+
+
+def number_words(text: str, rules: Conventions) -> Iterator[Found]:
+    if rules.language == "zh":
+        return _chinese(text)
+    return _with_text2num(text, rules.language) if rules.language in _TEXT2NUM else _from_spellings(text, rules)
+
+
+@dataclass(frozen=True)
+class _Token:
+    word: str
+
+    def text(self) -> str:
+        return self.word.replace("veintiún", "veintiuno")  # text2num lacks the short form
+
+    def nt_separated(self, previous: "_Token") -> bool:
+        return False
+
+    def not_a_number_part(self) -> bool:
+        return False
+
+
+def _with_text2num(text: str, language: str) -> Iterator[Found]:
+    from text_to_num import find_numbers
+
+    words = list(_WORD.finditer(text))
+    for found in find_numbers([_Token(word[0]) for word in words], language, 0):
+        if not found.is_ordinal:
+            yield words[found.start].start(), words[found.end - 1].end(), Decimal(str(found.value))
+
+
+def _chinese(text: str) -> Iterator[Found]:
+    from cn2an import cn2an
+
+    for match in _CHINESE.finditer(text):
+        ordinal, numeral = match.groups()
+        # Two or three bare digits are a range, like 三四 for "three or four". Four are a year.
+        if not ordinal and not re.fullmatch(f"[{_HANZI}]{{2,3}}", numeral):
+            try:
+                yield *match.span(), Decimal(str(cn2an(numeral, "normal")))
+            except (ValueError, KeyError):
+                continue  # numerals in an idiom
+
+
+def _from_spellings(text: str, rules: Conventions) -> Iterator[Found]:
+    """Groups below a thousand, as CLDR spells them, each with a smaller scale word than the one before."""
+    values, group = _spellings(rules.language)
+    text, place = text.translate(_ARABIC_LETTERS) if rules.language == "fa" else text, 0
+    joiner = rules.joiner or " "
+    scale = "|".join(map(re.escape, sorted(rules.scales, key=len, reverse=True))) or "(?!)"
+    part = re.compile(rf"(?<![\w\u200c])(?:({group})(?:\s({scale}))?|({scale}))(?![\w\u200c])", re.IGNORECASE)
+    while match := part.search(text, place):
+        start, total, limit = match.start(), 0, float("inf")
+        while match:
+            size = rules.scale_of(match[2] or match[3])
+            value = values.get((match[1] or "").casefold(), 1) * size
+            if value >= limit:
+                break
+            total, limit, place = total + value, size, match.end()
+            match = part.match(text, place + len(joiner)) if text.startswith(joiner, place) else None
+        yield start, place, Decimal(total)
+
+
+@functools.cache
+def _spellings(language: str) -> tuple[dict[str, int], str]:
+    from unicode_rbnf import RbnfEngine
+
+    if language not in RbnfEngine.get_supported_languages():
+        return {}, "(?!)"
+    engine = RbnfEngine.for_language(language)
+    values = {word.casefold(): n for n in range(1000) for word in engine.format_number(n).text_by_ruleset.values()}
+    if language == "fa":  # the usual spellings beside CLDR's
+        for ours, other in (("صد", "یکصد"), ("هجده", "هیجده")):
+            values |= {re.sub(rf"\b{ours}\b", other, word): n for word, n in values.items()}
+    return values, "|".join(map(re.escape, sorted(values, key=len, reverse=True)))
