@@ -13,10 +13,10 @@ metalearn := $(VENV)/bin/python launch.py
 cluster := $(if $(CLUSTER),--cluster "$(CLUSTER)")
 install := $(VENV)/bin/pip install --quiet
 
-.PHONY: help install demo data grid status logs cancel report debug sweep sync doctor bench test lint docs
+.PHONY: help install demo data grid status logs cancel report debug sweep sync doctor bench gpu-check test lint docs
 
 help:  ## List the targets
-	@sed -n 's/^\([a-z]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "%-8s %s\n", $$1, $$2}'
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "%-10s %s\n", $$1, $$2}'
 
 install: $(VENV)/installed  ## Build the environment
 
@@ -48,8 +48,14 @@ sweep: install  ## Create the W&B sweep SWEEP and start agents
 doctor: install  ## Check the install, devices and cluster
 	$(metalearn) doctor $(cluster) $(ARGS)
 
-bench: install  ## Time each workload
-	for workload in reptile protonet finetune evaluate; do $(metalearn) bench $$workload --json $(ARGS) || exit; done
+bench: install  ## Time each workload beside stock transformers
+	$(VENV)/bin/python -m benchmarks.compare $(ARGS)
+
+gpu-check: $(VENV)/installed-dev  ## Check the numerics and time the kernels on a GPU, offline
+	$(VENV)/bin/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "error: no GPU")'
+	HF_HUB_OFFLINE=1 $(VENV)/bin/python -m pytest --numprocesses=4 tests/test_methods.py tests/test_kernels.py
+	HF_HUB_OFFLINE=1 $(VENV)/bin/python -m benchmarks.compare --synthetic --steps 20 --seconds 330 \
+		--workloads reptile-1 reptile-8 --baselines tuned --kernels packed varlen graphs $(ARGS)
 
 test: $(VENV)/installed-dev  ## Run the tests
 	$(VENV)/bin/python -m pytest --numprocesses=2 --dist=loadgroup $(ARGS)

@@ -46,6 +46,7 @@ EXPERIMENTS = {
         "train": REPTILE | {"tasks": ["drop-en", "nli-en", "qa-fa"], "shot": 1, "temperature": 9, "steps": 2},
         "drop_max_length": 64,
     },
+    "small memory": {"train": REPTILE | {"steps": 2}, "memory": {"micro_batches": 3, "recompute": True}},
     "DReCa": {"train": COMMON | {"method": "protonet", "tasks": ["nli-en"], "shot": 2, "dreca": True}},
     "MAML": {
         "train": COMMON | {"method": "maml", "tasks": ["nli-en", "qa-fa"], "shot": 1, "queries": 1, "inner_lr": 0.05}
@@ -53,7 +54,7 @@ EXPERIMENTS = {
     "bf16": {"precision": "bf16", "train": REPTILE | {"outer_schedule": "constant"}},
     "bf16, tiny steps": {"precision": "bf16", "train": REPTILE | {"lr": 1e-6}},
 }
-EXTRAS = ("with QA", "with DROP", "multi-task", "DReCa", "MAML")
+EXTRAS = ("with QA", "with DROP", "multi-task", "small memory", "DReCa", "MAML")
 FP32 = [name for name in EXPERIMENTS if not name.startswith("bf16") and name not in EXTRAS]
 BF16 = [name for name in EXPERIMENTS if name.startswith("bf16")]
 # name, ranks, shards, ZeRO stage
@@ -62,6 +63,7 @@ FP32_CASES = [
     *((name, 4, 2, zero) for name in ("reptile", "queue of 5", "queue of 1") for zero in (1, 2, 3)),
     *((name, 3, 3, zero) for name in ("supervised", "protonet", "serial", "reptile") for zero in (1, 3)),
     *(("with QA", 4, 2, zero) for zero in (1, 2, 3)),
+    *(("small memory", 4, 2, zero) for zero in (1, 2, 3)),
     *(("with DROP", 4, 2, zero) for zero in (2, 3)),
     *(("multi-task", 2, 1, zero) for zero in (1, 3)),
     *((name, 3, 1, 2) for name in EXTRAS),
@@ -84,7 +86,7 @@ class Runs:
         return base_settings(self.model, self.folder / out) | layout | EXPERIMENTS[name] | changes
 
     def alone(self, name, **changes):
-        return metalearn.run(self.settings(name, "alone", **changes))["stages"]
+        return metalearn.run(self.settings(name, "alone", memory={}, **changes))["stages"]
 
     def on_ranks(self, name, ranks, shards, zero):
         self.run_world(ranks)

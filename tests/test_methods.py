@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import metalearn
+from metalearn.engine import plain
 from metalearn.engine.learner import Learner
 from metalearn.engine.plain import PlainEngine
 from tests.helpers import AUXILIARY, OPTIMISER, assert_same_weights, json_lines, metrics, weights
@@ -31,23 +32,25 @@ CASES = {
 def seen(monkeypatch):
     """What the product drew, and each step's loss and unclipped gradients."""
     seen = {"batches": [], "losses": [], "gradients": []}
-    forward, descend = Learner.forward, PlainEngine._descend
+    forward, step, update = Learner.forward, PlainEngine.step, PlainEngine._update
+    monkeypatch.setattr(plain, "_CHUNK", {"cpu": 960, "cuda": 960})  # so that parameters straddle chunks
 
     def recording_forward(learner, examples, *position):
         seen["batches"].append(examples.tolist())
         return forward(learner, examples, *position)
 
-    def recording_descend(engine, loss):
-        def record(*_):
-            seen["gradients"].append(engine.gather(engine.gradients))
-
+    def recording_step(engine, loss, *arguments):
         seen["losses"].append(loss.item())
-        seen["tokens"] = getattr(engine.forward.stock.get_input_embeddings(), "tokens", None)
-        with engine._optimizer.register_step_pre_hook(record):
-            descend(engine, loss)
+        seen["tokens"] = getattr(engine.network.stock.get_input_embeddings(), "tokens", None)
+        step(engine, loss, *arguments)
+
+    def recording_update(engine, gradients, *arguments):
+        seen["gradients"].append({name: gradient.cpu().clone() for name, gradient in gradients.items()})
+        update(engine, gradients, *arguments)
 
     monkeypatch.setattr(Learner, "forward", recording_forward)
-    monkeypatch.setattr(PlainEngine, "_descend", recording_descend)
+    monkeypatch.setattr(PlainEngine, "step", recording_step)
+    monkeypatch.setattr(PlainEngine, "_update", recording_update)
     return seen
 
 

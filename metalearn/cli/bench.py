@@ -1,5 +1,5 @@
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -23,19 +23,11 @@ def bench(
 ) -> None:
     """Time the code that `run` uses, on XNLI and FarsTail pairs."""
     from metalearn.cluster.api import perform
-    from metalearn.config.experiment import load_experiment
     from metalearn.config.overrides import parse_overrides
+    from metalearn.config.workloads import workload_experiment
 
-    episodic = {"method": workload.value, "shot": shot, "steps": steps + 1}
-    on_target = {"train": None, "target": "nli-fa", "finetune": {"steps": steps + 1}}
-    settings: dict[Workload, dict[str, Any]] = {
-        Workload.reptile: {"train": episodic | {"way": 2}},
-        Workload.protonet: {"train": episodic},
-        Workload.finetune: on_target,
-        Workload.evaluate: on_target | {"max_rows": {"test": 512}},
-    }
     changes = parse_overrides(overrides or []) | ({"model": model} if model else {})
-    experiment = load_experiment({"extends": "bench", **settings[workload]}, changes)
+    experiment = workload_experiment(workload.value, shot, steps, changes)
     _, figures = perform(experiment, "bench", "time scoring" if workload is Workload.evaluate else "time steps")
     text = "{seconds_per_step:.3f} s for a step of {pairs_per_step} pairs; peak memory {peak_rss_gib} GiB"
     emit({"workload": workload.value, "shot": shot, **figures}, text.format(**figures), as_json)

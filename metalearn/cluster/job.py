@@ -39,7 +39,7 @@ class Job(Settings):
     def perform(self, world: "World", stop: StopRequest) -> dict[str, Any]:
         """Called on every rank. Returns the findings, if any were asked for."""
         from metalearn.engine.selftest import check_collectives
-        from metalearn.experiments.bench import measure
+        from metalearn.experiments.bench import time_scoring, time_training
         from metalearn.experiments.execute import execute
 
         METHODS.update(self.methods)
@@ -47,7 +47,8 @@ class Job(Settings):
         if self.action == "check":
             return check_collectives(world)
         if self.action != "run":
-            return measure(self.stages[0], self.runtime, world, stop, scoring=self.action == "time scoring")
+            timer = time_scoring if self.action == "time scoring" else time_training
+            return timer(self.stages[0], self.runtime, world, stop)
         for stage in self.stages:
             tracked = partial(tracked_stage, stage, self.runtime, self.group)
             execute(stage, self.runtime, world, stop, tracked if world.leads else nullcontext)

@@ -46,6 +46,7 @@ TaskNames = Annotated[Names, AfterValidator(lambda names: sorted(set(names)))]
 TaskName = Annotated[str, Field(pattern=r"^\w[\w.+ -]*$")]
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Kernels = Literal["packed", "varlen", "compiled", "graphs"]
 
 
 class Settings(BaseModel):
@@ -203,6 +204,15 @@ class Parallel(Settings):
     """The ZeRO stage wherever ranks share a step."""
 
 
+class Memory(Settings):
+    """Ways to fit a large model or batch. Like the layout, they never change the experiment."""
+
+    micro_batches: PositiveInt = 1
+    """Passes that the gradient of each supervised or Reptile batch is accumulated over."""
+    recompute: Literal["auto"] | bool = "auto"
+    """Checkpoint activations by layer. auto does so for a batch whose activations would fill a quarter of memory."""
+
+
 class Checkpointing(Settings):
     minutes: PositiveFloat = 10.0
     """Time between checkpoints."""
@@ -248,6 +258,9 @@ class Runtime(Settings):
     data_dir: AbsolutePath | None = Field(default_factory=lambda: _from_environment("METALEARN_DATA"))
     """A folder whose files stand in for downloads. The default is $METALEARN_DATA."""
     parallel: Parallel = Parallel()
+    memory: Memory = Memory()
+    kernels: Kernels = "packed"
+    """How training runs the encoder: packed; varlen, with FlashAttention; compiled; or graphs, as CUDA graphs."""
     checkpoint: Checkpointing = Checkpointing()
     wandb: Wandb = Field(default_factory=Wandb)
 

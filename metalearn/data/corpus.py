@@ -8,7 +8,7 @@ import numpy as np
 from metalearn.data.store import TokenStore
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Batch:
     """Sequences of one kind of task, laid end to end with no padding."""
 
@@ -16,6 +16,12 @@ class Batch:
     types: np.ndarray
     lengths: np.ndarray
     targets: np.ndarray
+    recompute: bool = False
+    """Whether the backward pass computes each layer again, in place of keeping its activations."""
+
+    @property
+    def starts(self) -> np.ndarray:
+        return self.lengths.cumsum() - self.lengths
 
 
 class Corpus:

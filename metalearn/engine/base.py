@@ -1,8 +1,7 @@
 """What a method may ask of an engine, however the weights are sharded."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,40 +51,36 @@ class Engine(ABC):
     weights: Flat
     """This rank's share of the fp32 master weights. Call `refresh` after changing them."""
     _pieces: dict[str, Piece]
-    _optimizer: torch.optim.AdamW
 
     def __init__(self, network: Network, mesh: Mesh) -> None:
-        self.mesh = mesh
+        self.network, self.mesh = network, mesh
         self._shapes = {name: parameter.shape for name, parameter in network.stock.named_parameters()}
 
     @abstractmethod
-    def _descend(self, loss: Tensor) -> None: ...
+    def step(self, loss: Tensor, lr: float, head: str) -> None:
+        """One clipped AdamW step on the sum of `loss` over the group's ranks, which all used `head`.
+
+        Other heads get no gradient, as in plain torch. A zero one would let momentum and decay move them.
+        """
+
+    @abstractmethod
+    def accumulate(self, loss: Tensor) -> None:
+        """Add the gradient of `loss` to that of the next step."""
+
+    @abstractmethod
+    def use_moments(self, moments: Moments) -> None: ...
 
     @abstractmethod
     def refresh(self) -> None:
         """Make the next forward pass use the master weights as they are now."""
 
+    def changing(self, *flats: Flat) -> Iterator[list[Tensor]]:
+        """Matching stretches of the master weights and of `flats`, to change in place. It refreshes what is changed."""
+        yield from ([weights.detach(), *others] for weights, *others in zip(self.weights, *flats, strict=True))
+        self.refresh()
+
     def close(self) -> None:  # noqa: B027
         """Release what would outlive the engine."""
-
-    def step(self, loss: Tensor, lr: float, head: str) -> None:
-        """One clipped AdamW step on the sum of `loss` over the group's ranks, which all used `head`."""
-        with self._stepping(lr, [head]):
-            self._descend(loss)
-
-    @contextmanager
-    def _stepping(self, lr: float, heads: Collection[str]) -> Iterator[None]:
-        """Other heads get no gradient, as in plain torch. A zero one would let momentum and decay move them."""
-
-        def pass_over_other_heads(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-            for group in optimizer.param_groups:
-                for flat in group["params"] if group["head"] not in (None, *heads) else []:
-                    flat.grad = None
-
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr * group["lr_factor"]
-        with self._optimizer.register_step_pre_hook(pass_over_other_heads):
-            yield
 
     def zeros(self) -> Flat:
         return [torch.zeros_like(flat) for flat in self.weights]
@@ -95,10 +90,6 @@ class Engine(ABC):
         moments = Moments(self.zeros(), self.zeros(), self.weights[0].new_zeros(len(self.weights)))
         self.use_moments(moments)
         return moments
-
-    def use_moments(self, moments: Moments) -> None:
-        for flat, first, second, step in zip(self.weights, moments.first, moments.second, moments.steps, strict=True):
-            self._optimizer.state[flat] = {"step": step, "exp_avg": first, "exp_avg_sq": second}
 
     @torch.no_grad()
     def gather(self, flats: Flat) -> Weights:
@@ -127,7 +118,3 @@ def parameter_groups(network: Network, settings: StageSettings) -> list[dict[str
         | {"lr_factor": settings.reasoning_lr_factor if head == "reasoning" else 1.0}
         for (head, decays), parameters in groups.items()
     ]
-
-
-def adamw(groups: list[dict[str, Any]], settings: StageSettings) -> torch.optim.AdamW:
-    return torch.optim.AdamW(groups, lr=settings.lr, eps=settings.adam_epsilon, fused=True)

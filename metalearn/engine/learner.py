@@ -1,7 +1,8 @@
 """What a method works with: the training data, an engine, and this rank's part in each batch."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from metalearn.data.corpus import Batch, Corpus
 from metalearn.data.sampling import Purpose, deal, generator
 from metalearn.engine.base import Engine
+from metalearn.model.transfer import to_device
 from metalearn.tasks.base import TaskKind
 
 Forward = Callable[[Batch, str], tuple[Tensor, Tensor]]
@@ -33,13 +35,22 @@ class Share:
 
 class Learner:
     def __init__(
-        self, engine: Engine, corpus: Corpus, kinds: Mapping[str, TaskKind], seed: int, clusters: np.ndarray | None
+        self,
+        engine: Engine,
+        corpus: Corpus,
+        kinds: Mapping[str, TaskKind],
+        seed: int,
+        clusters: np.ndarray | None,
+        micro_batches: int = 1,
+        most_tokens_kept: float = math.inf,
     ) -> None:
         self.engine, self.mesh, self.corpus, self.kinds, self.seed = engine, engine.mesh, corpus, kinds, seed
         self.clusters = clusters
         """With DReCa, each example's cluster within its label, or -1 if its task is not clustered."""
         self._loss_totals = torch.zeros(2, len(corpus.names), device=self.mesh.world.device)
         self._pairs = self._tokens = 0
+        self._micro_batches, self._most_tokens_kept = micro_batches, most_tokens_kept
+        self._expected: dict[bytes, tuple[np.ndarray, Batch]] = {}
 
     def random(self, purpose: Purpose, *position: int) -> np.random.Generator:
         return generator(self.seed, purpose, *position)
@@ -49,18 +60,33 @@ class Learner:
 
     def forward(self, examples: np.ndarray, *position: int, through: Forward | None = None) -> Share:
         """Run this rank's share of `examples`, which are of one kind. `position` decides the batch's dropout."""
-        places = np.flatnonzero(deal(self.corpus.lengths[examples], self.mesh.shards) == self.mesh.shard)
-        self._pairs += len(places)
-        self._tokens += int(self.corpus.lengths[examples[places]].sum())
+        expected = self._expected.pop(examples.tobytes(), None)
+        places, batch = expected or self._my_share(examples)
+        if places[0] >= 0:
+            self._pairs += len(places)
+            self._tokens += len(batch.ids)
+        kind = self.kind_of(examples[0])
+        torch.manual_seed(self.random(Purpose.DROPOUT, *position, self.mesh.shard).integers(2**62))
+        if through:  # a second computation would not have the weights that stood in for the model's
+            embeddings, logits = through(replace(batch, recompute=False), kind.head)
+        else:
+            embeddings, logits = self.engine.forward(batch, kind.head)
+        facts = batch.targets, self.corpus.tasks[examples[places]], places
+        return Share(kind, embeddings, logits, *(to_device(array, logits.device) for array in facts))
+
+    def expect(self, examples: np.ndarray) -> None:
+        """Make ready for a pass on `examples`, while the device is still busy with the one before."""
+        places, batch = self._my_share(examples)
+        self._expected = {examples.tobytes(): (places, batch)}
+        self.engine.network.expect(batch)
+
+    def _my_share(self, examples: np.ndarray) -> tuple[np.ndarray, Batch]:
+        lengths, shards = self.corpus.lengths[examples], self.mesh.shards
+        places = np.flatnonzero(deal(lengths, shards) == self.mesh.shard)
         if not len(places):  # ZeRO needs every rank in every pass
             places = np.array([-1])
-        kind, batch = self.kind_of(examples[0]), self.corpus.batch(examples[places])
-        torch.manual_seed(self.random(Purpose.DROPOUT, *position, self.mesh.shard).integers(2**62))
-        embeddings, logits = (through or self.engine.forward)(batch, kind.head)
-        facts = batch.targets, self.corpus.tasks[examples[places]], places
-        return Share(
-            kind, embeddings, logits, *(torch.from_numpy(a).to(logits.device, non_blocking=True) for a in facts)
-        )
+        recompute = bool(lengths.sum() / shards > self._most_tokens_kept)  # the same on every rank, for ZeRO 3
+        return places, replace(self.corpus.batch(examples[places]), recompute=recompute)
 
     def mean(self, share: Share, losses: Tensor, counted: Tensor, count: int) -> Tensor:
         """This rank's part of the mean loss of the `counted` examples, of which the batch has `count`. It is logged."""
@@ -70,8 +96,24 @@ class Learner:
 
     def fit(self, examples: np.ndarray, lr: float, *position: int) -> None:
         """One step on the task kind's own loss."""
-        share = self.forward(examples, *position)
-        self.engine.step(self.mean(share, share.losses(), share.places >= 0, len(examples)), lr, share.kind.head)
+        parts = self.micro_batches(examples)
+        for number, part in enumerate(parts):
+            share = self.forward(part, *position, *[number] * (len(parts) > 1))
+            loss = self.mean(share, share.losses(), share.places >= 0, len(examples))
+            if part is parts[-1]:
+                self.engine.step(loss, lr, share.kind.head)
+            else:
+                self.engine.accumulate(loss)
+
+    def micro_batches(self, examples: np.ndarray) -> list[np.ndarray]:
+        count = min(self._micro_batches, len(examples))
+        hands = deal(self.corpus.lengths[examples], count)
+        return [examples[hands == hand] for hand in range(count)]
+
+    def my_slots(self, tasks: Sequence[np.ndarray]) -> list[int]:
+        """The slots of a queue that this task group takes, given each one's examples: its share of the tokens."""
+        tokens = np.array([self.corpus.lengths[examples].sum() for examples in tasks])
+        return np.flatnonzero(deal(tokens, self.mesh.groups) == self.mesh.group).tolist()
 
     def take_totals(self) -> dict[str, float]:
         """The losses and the work of all ranks since the last call."""

@@ -67,8 +67,7 @@ class Loop:
 
     def _step(self) -> dict[str, float]:
         began, lr = time.perf_counter(), self._method.lr(self.progress.step)
-        self._method.step(self.progress.step)
-        totals = self._method.learner.take_totals()
+        totals = self._method.take_step(self.progress.step)
         seconds = time.perf_counter() - began
         self.progress.step += 1
         self.progress.seconds += seconds

@@ -16,6 +16,8 @@ class Mesh:
     def __init__(self, world: World, shards: int) -> None:
         self.world, self.shards, self.groups = world, shards, world.size // shards
         self.group, self.shard = divmod(world.rank, shards)
+        self.bytes_summed = 0
+        """What this rank has handed to `sum_over_groups`."""
         ranks = torch.arange(world.size).view(self.groups, shards)
         self.within_group, self.across_groups = world.subgroup(ranks.tolist()), world.subgroup(ranks.T.tolist())
 
@@ -27,6 +29,7 @@ class Mesh:
         """Add up flat tensors, in place, over the ranks that hold the same shard."""
         if self.groups > 1:
             buckets = [bucket for tensor in tensors for bucket in tensor.split(_BUCKET)]
+            self.bytes_summed += sum(bucket.nbytes for bucket in buckets)
             for work in [dist.all_reduce(bucket, group=self.across_groups, async_op=True) for bucket in buckets]:
                 work.wait()
 

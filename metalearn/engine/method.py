@@ -5,10 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar, Generic, TypeVar
 
-from metalearn.config.settings import Parallel, StageSettings
+from metalearn.config.settings import Runtime, StageSettings
 from metalearn.engine.base import State
 from metalearn.engine.learner import Learner
 from metalearn.engine.scoring import Scorer
+from metalearn.errors import UserError
 from metalearn.model.network import Weights
 from metalearn.tasks.base import TaskKind
 
@@ -40,8 +41,13 @@ class Method(ABC, Generic[S]):
         """Raise a UserError if the method cannot train on tasks of these kinds."""
 
     @classmethod
-    def check_layout(cls, settings: S, parallel: Parallel) -> None:
-        """Raise a UserError if the method cannot run on this layout."""
+    def check_layout(cls, settings: S, runtime: Runtime) -> None:
+        """Raise a UserError if the method cannot run on this layout, or with these kernels."""
+        shards = runtime.parallel.shards if cls.deals_tasks(settings) else runtime.parallel.ranks
+        if runtime.kernels in ("compiled", "graphs") and shards > 1:
+            raise UserError(
+                f"kernels={runtime.kernels} cannot run under ZeRO, which {settings.method} needs on these ranks"
+            )
 
     @classmethod
     def check_sizes(cls, settings: S, sizes: ClassSizes) -> None:
@@ -53,6 +59,16 @@ class Method(ABC, Generic[S]):
     @abstractmethod
     def step(self, step: int) -> None:
         """Take the step with this number, counted from 0."""
+
+    def look_ahead(self, step: int) -> None:
+        """Tell the learner what to `expect` of a step. With many passes in a step, the host is ahead without it."""
+
+    def take_step(self, step: int) -> dict[str, float]:
+        """The step's losses and work. Reading them is the one point at which the host waits for the device."""
+        self.step(step)
+        if step + 1 < self.steps:
+            self.look_ahead(step + 1)
+        return self.learner.take_totals()
 
     def shared_state(self) -> State:
         """What a checkpoint needs besides the weights, where all task groups hold the same."""

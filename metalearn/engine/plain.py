@@ -1,45 +1,56 @@
 """The engine for a group of one rank: plain torch, on flat buffers."""
 
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from metalearn.config.settings import StageSettings
 from metalearn.data.corpus import Batch
-from metalearn.engine.base import Engine, Flat, Piece, adamw, parameter_groups
+from metalearn.engine.base import Engine, Flat, Moments, Piece, parameter_groups
 from metalearn.engine.mesh import Mesh
 from metalearn.model.network import Network
 
 _ALIGNMENT = 64  # matrix kernels want each weight to start on a vector boundary
+# A CPU's update is bound by memory, so all of it is done to one chunk while that is in the cache.
+_CHUNK = {"cpu": 2**19, "cuda": 2**26}
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    """A stretch of one flat tensor, and the parts of parameters that lie in it."""
+
+    flat: int
+    in_flat: slice
+    parts: list[tuple[str, slice]]
+    gradient: Tensor
+    """Room for its gradient in fp32, which all chunks share."""
+    gradient_parts: list[Tensor]
 
 
 class PlainEngine(Engine):
     def __init__(self, network: Network, mesh: Mesh, settings: StageSettings, dtype: torch.dtype) -> None:
         super().__init__(network, mesh)
-        self.network = self.forward = network
-        self._clip = settings.clip
+        self.forward, self._settings = network, settings
         self._parameters = dict(network.stock.named_parameters())
         names = {parameter: name for name, parameter in self._parameters.items()}
-        groups = parameter_groups(network, settings)
+        self._groups = parameter_groups(network, settings)
         self.weights, self._pieces = [], {}
-        for index, group in enumerate(groups):
+        for index, group in enumerate(self._groups):
             end = 0
             for parameter in group["params"]:
                 size = parameter.numel()
                 self._pieces[names[parameter]] = Piece(index, slice(end, end + size), slice(None))
                 end += -(-size // _ALIGNMENT) * _ALIGNMENT
             self.weights.append(torch.zeros(end, device=mesh.world.device))
-            group["params"] = [self.weights[-1]]
         self.scatter(self._parameters, self.weights)
-        self._optimizer = adamw(groups, settings)
-
         self._working = [flat.to(dtype) for flat in self.weights]  # in fp32, the master weights themselves
-        self.gradients = self.zeros()
-        network.to(mesh.world.device)
         for name, view in self.views(self._working).items():
             self._parameters[name].data = view
-        self._gradient_views = self.views(self.gradients)
+        network.to(mesh.world.device)
+        self._chunks, self._accumulating = list(self._cut_into_chunks()), False
 
     def views(self, flats: Flat) -> dict[str, Tensor]:
         """Each parameter's part of `flats`. With one rank in the group, that is all of it."""
@@ -50,28 +61,99 @@ class PlainEngine(Engine):
         working = {f"stock.{name}": weight.to(self._working[0].dtype) for name, weight in weights.items()}
         return torch.func.functional_call(self.network, working, (batch, head))
 
+    def use_moments(self, moments: Moments) -> None:
+        self._moments = moments
+
+    @functools.cached_property
+    def gradients(self) -> Flat:
+        """What has been accumulated since the last step, in fp32."""
+        return self.zeros()
+
+    def accumulate(self, loss: Tensor, weights: Mapping[str, Tensor] | None = None) -> None:
+        """The gradient is that of the model's parameters, or of the `weights` that stood in for them."""
+        totals, gradients = self.views(self.gradients), _gradients(loss, weights or self._parameters)
+        torch._foreach_add_([totals[name] for name in gradients], list(gradients.values()))
+        self._accumulating = True
+
     def apply_gradients(self, lr: float, heads: Collection[str]) -> None:
         """One clipped AdamW step on what `gradients` holds."""
-        with self._stepping(lr, heads):
-            self._update()
+        self._update(self.views(self.gradients), lr, heads)
+        torch._foreach_zero_(self.gradients)
+        self._accumulating = False
 
-    def _descend(self, loss: Tensor) -> None:
-        parameters = [self._parameters[name] for name in self._gradient_views]
-        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
-        torch._foreach_copy_(list(self._gradient_views.values()), gradients)
-        self._update()
+    def step(self, loss: Tensor, lr: float, head: str) -> None:
+        if self._accumulating:
+            self.accumulate(loss)
+            self.apply_gradients(lr, [head])
+        else:
+            self._update(_gradients(loss, self._parameters), lr, [head])
 
-    def _update(self) -> None:
-        for flat, gradient in zip(self.weights, self.gradients, strict=True):
-            flat.grad = gradient
-        if self._clip:
-            # Fused AdamW divides by this as it reads the gradients, which saves a pass over them.
-            excess = (torch.nn.utils.get_total_norm(self._gradient_views.values()) + 1e-6) / self._clip
-            self._optimizer.grad_scale = excess.clamp(min=1.0)  # type: ignore[attr-defined]
-        self._optimizer.step()
-        self.refresh()
+    def changing(self, *flats: Flat) -> Iterator[list[Tensor]]:
+        for chunk in self._chunks:
+            yield [flat[chunk.flat][chunk.in_flat] for flat in (self.weights, *flats)]
+            self._refresh(chunk)
 
     def refresh(self) -> None:
-        for working, master in zip(self._working, self.weights, strict=True):
-            if working is not master:
-                working.copy_(master)
+        for chunk in self._chunks:
+            self._refresh(chunk)
+
+    def _refresh(self, chunk: _Chunk) -> None:
+        if (working := self._working[chunk.flat]) is not self.weights[chunk.flat]:
+            working[chunk.in_flat] = self.weights[chunk.flat][chunk.in_flat]
+
+    def _update(self, gradients: Mapping[str, Tensor], lr: float, heads: Collection[str]) -> None:
+        moments, settings = self._moments, self._settings
+        flattened = {name: gradient.reshape(-1) for name, gradient in gradients.items()}
+        # Fused AdamW divides by this as it reads the gradients, which saves a pass over them.
+        excess = ((_norm(list(flattened.values())) + 1e-6) / settings.clip).clamp(min=1.0) if settings.clip else None
+        stepped = [index for index, group in enumerate(self._groups) if group["head"] in (None, *heads)]
+        torch._foreach_add_([moments.steps[index] for index in stepped], 1)
+        for chunk in (chunk for chunk in self._chunks if chunk.flat in stepped):
+            if sum(map(len, chunk.gradient_parts)) < len(chunk.gradient):
+                chunk.gradient.zero_()  # for the gaps that align the parameters
+            torch._foreach_copy_(chunk.gradient_parts, [flattened[name][part] for name, part in chunk.parts])
+            weights, first, second = (
+                [one[chunk.flat][chunk.in_flat]] for one in (self.weights, moments.first, moments.second)
+            )
+            torch._fused_adamw_(
+                weights,
+                [chunk.gradient],
+                first,
+                second,
+                [],
+                [moments.steps[chunk.flat]],
+                lr=lr * self._groups[chunk.flat]["lr_factor"],
+                beta1=0.9,
+                beta2=0.999,
+                weight_decay=self._groups[chunk.flat]["weight_decay"],
+                eps=settings.adam_epsilon,
+                amsgrad=False,
+                maximize=False,
+                grad_scale=excess,
+            )
+            self._refresh(chunk)
+
+    def _cut_into_chunks(self) -> Iterator[_Chunk]:
+        size = _CHUNK[self.mesh.world.device.type]
+        room = self.weights[0].new_zeros(min(size, max(map(len, self.weights))))
+        for index, flat in enumerate(self.weights):
+            places = {name: piece.in_flat for name, piece in self._pieces.items() if piece.flat == index}
+            for low in range(0, len(flat), size):
+                high, parts, views = min(low + size, len(flat)), [], []
+                for name, place in places.items():
+                    if (start := max(place.start, low)) < (end := min(place.stop, high)):
+                        parts.append((name, slice(start - place.start, end - place.start)))
+                        views.append(room[start - low : end - low])
+                yield _Chunk(index, slice(low, high), parts, room[: high - low], views)
+
+
+def _gradients(loss: Tensor, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return dict(zip(weights, torch.autograd.grad(loss, list(weights.values()), materialize_grads=True), strict=True))
+
+
+def _norm(gradients: list[Tensor]) -> Tensor:
+    if gradients[0].device.type != "cpu":
+        return torch.stack(torch._foreach_norm(gradients, dtype=torch.float32)).norm()
+    # torch adds up a whole vector on one thread, and would copy it to do so in fp32. Rows go to all threads.
+    rows = [one.view(-1, 256) if len(one) % 256 == 0 else one[None].float() for one in gradients]
+    return torch.cat([torch.linalg.vector_norm(one, dim=1) for one in rows]).float().norm()

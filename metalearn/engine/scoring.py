@@ -11,6 +11,7 @@ from torch import Tensor
 from metalearn.data.corpus import Batch, Corpus
 from metalearn.engine.world import World
 from metalearn.model.network import Network, Weights
+from metalearn.model.transfer import to_device
 from metalearn.tasks.base import TaskKind
 
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
@@ -86,6 +87,6 @@ class ScoredModel:
     def _outputs(self, network: Network, corpus: Corpus, examples: np.ndarray, kind: TaskKind) -> np.ndarray:
         def summarise(batch: Batch) -> Tensor:
             _, logits = network(batch, kind.head)
-            return kind.summarise(logits, torch.from_numpy(batch.targets).to(logits.device, non_blocking=True))
+            return kind.summarise(logits, to_device(batch.targets, logits.device))
 
         return over_batches(summarise, corpus, examples, self.scorer.world)

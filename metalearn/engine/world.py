@@ -46,6 +46,12 @@ class World:
             dist.all_reduce(tensor, group=self._control)
         return tensor
 
+    def each(self, value: float) -> Tensor:
+        """Every rank's value."""
+        values = torch.zeros(self.size, dtype=torch.double)
+        values[self.rank] = value
+        return self.sum(values)
+
     def any(self, flag: bool) -> bool:
         return bool(self.sum(torch.tensor(int(flag))))
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from metalearn.config.settings import StageSettings
-from metalearn.engine.base import Engine, Piece, adamw, parameter_groups
+from metalearn.engine.base import Engine, Moments, Piece, parameter_groups
 from metalearn.engine.mesh import Mesh
 from metalearn.model.network import Network
 
@@ -27,7 +27,7 @@ class ZeroEngine(Engine):
         self._stage = stage
         names = {parameter: name for name, parameter in network.stock.named_parameters()}
         original = {name: parameter.detach().clone() for parameter, name in names.items()}
-        self._optimizer = adamw(parameter_groups(network, settings), settings)
+        self._optimizer = torch.optim.AdamW(parameter_groups(network, settings), eps=settings.adam_epsilon, fused=True)
         self._deepspeed, self._zero, _, _ = import_deepspeed(mesh.world.device).initialize(
             model=network,
             optimizer=self._optimizer,
@@ -44,9 +44,28 @@ class ZeroEngine(Engine):
         self.scatter(original, self.weights)
         self.refresh()
 
-    def _descend(self, loss: Tensor) -> None:
+    def step(self, loss: Tensor, lr: float, head: str) -> None:
+        def pass_over_other_heads(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+            for group in optimizer.param_groups:
+                for flat in group["params"] if group["head"] not in (None, head) else []:
+                    flat.grad = None
+
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr * group["lr_factor"]
+        with self._optimizer.register_step_pre_hook(pass_over_other_heads):
+            self._backward(loss, last=True)
+
+    def accumulate(self, loss: Tensor) -> None:
+        self._backward(loss, last=False)
+
+    def _backward(self, loss: Tensor, last: bool) -> None:
+        self._deepspeed.set_gradient_accumulation_boundary(last)
         self._deepspeed.backward(loss * self.mesh.shards)  # DeepSpeed takes the mean over ranks
-        self._deepspeed.step()
+        self._deepspeed.step()  # which updates only after the last
+
+    def use_moments(self, moments: Moments) -> None:
+        for flat, first, second, step in zip(self.weights, moments.first, moments.second, moments.steps, strict=True):
+            self._optimizer.state[flat] = {"step": step, "exp_avg": first, "exp_avg_sq": second}
 
     @torch.no_grad()
     def refresh(self) -> None:

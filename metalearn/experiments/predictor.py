@@ -51,8 +51,8 @@ class Predictor:
         self._lengths = Lengths.model_validate({self.kind.length_setting: longest})
         stock = load_stock(pretrained.folder, NLI.labels, dropout=0.0, seed=0, heads=[self.kind.head])
         world = World(claim_device(), alone=True)
-        scorer = Scorer(Network(stock).skeleton(), world, resolve_precision(precision, world))
-        self._model = scorer.of({name: parameter.detach() for name, parameter in stock.named_parameters()})
+        network = Network(stock)
+        self._model = Scorer(network.skeleton(), world, resolve_precision(precision, world)).of(network.weights())
 
     def predict(self, source: Source, abstain: bool = False, **reading: Any) -> Iterator[dict[str, Any]]:
         """A record for each example, in order, with its `row` and `prediction`. A file is streamed.

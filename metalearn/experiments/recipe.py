@@ -154,7 +154,7 @@ def _recipe(experiment: Experiment, role: Role, parent: Recipe | None, origin: s
     method = method_class(settings.method)
     try:
         method.check_kinds(settings, {name: task_kind(known[name].kind) for name in trained_on})
-        method.check_layout(settings, experiment.parallel)
+        method.check_layout(settings, experiment)
     except UserError as error:
         raise UserError(f"{origin}: {error}") from None
     # A model that has not seen the target is never chosen on the target's dev set.

@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from metalearn.config.settings import Runtime
+from metalearn.config.settings import Kernels, Runtime
 from metalearn.engine.base import Engine
 from metalearn.engine.learner import Learner
+from metalearn.engine.memory import most_tokens_kept
 from metalearn.engine.mesh import Mesh
 from metalearn.engine.method import Method
 from metalearn.engine.plain import PlainEngine
 from metalearn.engine.scoring import Scorer
 from metalearn.engine.world import World, resolve_precision
 from metalearn.engine.zero import ZeroEngine
+from metalearn.errors import UserError
 from metalearn.experiments.folders import StageFolder
 from metalearn.experiments.stage import Stage
 from metalearn.methods import method_class
@@ -39,21 +41,37 @@ def starting_model(stage: Stage, runtime: Runtime) -> Any:
     return load_stock(folder, NLI.labels, recipe.dropout, recipe.seed, {kind.head for kind in recipe.kinds.values()})
 
 
+def starting_network(stage: Stage, runtime: Runtime, world: World) -> tuple[Network, Scorer]:
+    recipe = stage.recipe
+    tokens = np.unique(np.concatenate([stage.store(task, split).arrays["vocabulary"] for task, split in recipe.splits]))
+    network = Network(starting_model(stage, runtime), tokens).train()
+    return network, Scorer(network.skeleton(), world, resolve_precision(recipe.precision, world))
+
+
 @contextmanager
 def assemble(stage: Stage, runtime: Runtime, world: World, clusters: np.ndarray | None = None) -> Iterator[Training]:
     gc.collect()  # an earlier stage's buffers may be held in cycles
     recipe = stage.recipe
     method, settings = method_class(recipe.method), recipe.method_settings()
-    tokens = np.unique(np.concatenate([stage.store(task, split).arrays["vocabulary"] for task, split in recipe.splits]))
-    network = Network(starting_model(stage, runtime), tokens).train()
-    dtype = resolve_precision(recipe.precision, world)
-    scorer = Scorer(network.skeleton(), world, dtype)
+    network, scorer = starting_network(stage, runtime, world)
+    dtype = scorer.dtype
     mesh = Mesh(world, runtime.parallel.shards if method.deals_tasks(settings) else world.size)
+    network.kernels = _usable_kernels(runtime, world, dtype)
     engine: Engine
     if mesh.shards == 1:
         engine = PlainEngine(network, mesh, settings, dtype)
     else:
         engine = ZeroEngine(network, mesh, settings, dtype, runtime.parallel.zero)
-    learner = Learner(engine, stage.corpus(recipe.trained_on, "train"), recipe.kinds, recipe.seed, clusters)
+    corpus, kept = (
+        stage.corpus(recipe.trained_on, "train"),
+        most_tokens_kept(runtime.memory, network.stock.config, dtype, world),
+    )
+    learner = Learner(engine, corpus, recipe.kinds, recipe.seed, clusters, runtime.memory.micro_batches, kept)
     yield Training(method(settings, learner), scorer, dtype)
     engine.close()
+
+
+def _usable_kernels(runtime: Runtime, world: World, dtype: torch.dtype) -> Kernels:
+    if runtime.kernels == "varlen" and (world.device.type, dtype) != ("cuda", torch.bfloat16):
+        raise UserError("kernels=varlen needs a GPU and bf16")
+    return runtime.kernels

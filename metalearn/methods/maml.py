@@ -16,7 +16,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from metalearn.config.settings import Parallel
+from metalearn.config.settings import Runtime
 from metalearn.data.sampling import Purpose
 from metalearn.engine.base import State
 from metalearn.engine.learner import Learner, Share
@@ -58,8 +58,10 @@ class Maml(Episodic[MamlSettings]):
         return True
 
     @classmethod
-    def check_layout(cls, settings: MamlSettings, parallel: Parallel) -> None:
-        if parallel.shards > 1:
+    def check_layout(cls, settings: MamlSettings, runtime: Runtime) -> None:
+        if runtime.kernels != "packed":
+            raise UserError(f"{settings.method} differentiates through its own weights, and needs kernels=packed")
+        if runtime.parallel.shards > 1:
             raise UserError(
                 f"{settings.method} adapts whole weights on each rank, which ZeRO cannot shard. Set parallel.shards=1"
             )
@@ -73,15 +75,14 @@ class Maml(Episodic[MamlSettings]):
     def step(self, step: int) -> None:
         engine, mesh, queue = self.engine, self.learner.mesh, self.draw_tasks(step, self.settings.queue)
         theta = {name: view.detach().requires_grad_() for name, view in engine.views(engine.weights).items()}
-        torch._foreach_zero_(engine.gradients)
+        episodes = [self.episode(task, step, slot) for slot, task in enumerate(queue)]
         # The fused attention kernels have no second derivative.
         with sdpa_kernel(SDPBackend.MATH) if self.settings.order == "second" else nullcontext():
-            for slot in range(mesh.group, len(queue), mesh.groups):
-                support, queries = self.episode(queue[slot], step, slot)
+            for slot in self.learner.my_slots([np.concatenate(episode) for episode in episodes]):
+                support, queries = episodes[slot]
                 share = self._forward(self.adapt(theta, support, step, slot), queries, step, slot, 0)
                 loss = self.learner.mean(share, share.losses(), share.places >= 0, len(queries)) / len(queue)
-                gradients = torch.autograd.grad(loss, list(theta.values()), materialize_grads=True)
-                torch._foreach_add_(list(engine.views(engine.gradients).values()), gradients)
+                engine.accumulate(loss, theta)
         mesh.sum_over_groups(engine.gradients)
         engine.apply_gradients(self.lr(step), {self.learner.kind_of(self.pools[task][0][0]).head for task in queue})
 

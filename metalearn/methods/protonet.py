@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from typing import Literal, Self
 
 import numpy as np
-import torch
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
 from metalearn.config.settings import TaskNames
@@ -19,6 +18,7 @@ from metalearn.engine.method import ClassSizes
 from metalearn.engine.scoring import Scorer
 from metalearn.methods.episodic import Episodic, EpisodicSettings, require_examples, require_labels
 from metalearn.model.network import Weights
+from metalearn.model.transfer import to_device
 from metalearn.tasks.base import TaskKind
 
 
@@ -82,7 +82,7 @@ class ProtoNet(Episodic[ProtoNetSettings]):
         classes, support, queries = self.episode(step)
         share = learner.forward(np.concatenate([support, queries]), step)
         is_query = share.places >= len(support)
-        in_class = share.targets[:, None] == torch.from_numpy(classes).to(share.targets.device, non_blocking=True)
+        in_class = share.targets[:, None] == to_device(classes, share.targets.device)
         supports_class = in_class & ((share.places >= 0) & ~is_query)[:, None]
 
         class_sums = learner.mesh.sum_over_shards(supports_class.float().T @ share.embeddings)
@@ -92,6 +92,9 @@ class ProtoNet(Episodic[ProtoNetSettings]):
 
         losses = settings.dce_weight * dce + settings.ce_weight * share.losses()
         self.engine.step(learner.mean(share, losses, is_query, len(queries)), self.lr(step), share.kind.head)
+
+    def look_ahead(self, step: int) -> None:
+        self.learner.expect(np.concatenate(self.episode(step)[1:]))
 
     def episode(self, step: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The episode's classes, its support examples and its queries, which never overlap."""

@@ -7,12 +7,11 @@ import math
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from metalearn.config.settings import Fraction
 from metalearn.data.sampling import Purpose, draw_rounds
-from metalearn.engine.base import State
+from metalearn.engine.base import Flat, State
 from metalearn.engine.learner import Learner
 from metalearn.methods.episodic import Episodic, EpisodicSettings
 
@@ -45,11 +44,11 @@ class Reptile(Episodic[ReptileSettings]):
     def __init__(self, settings: ReptileSettings, learner: Learner) -> None:
         super().__init__(settings, learner)
         engine, mesh = self.engine, learner.mesh
-        self._my_slots = range(mesh.group, settings.queue, mesh.groups)
-        self._theta, self._delta = engine.zeros(), engine.zeros()
+        self._theta: Flat = []
+        self._delta = engine.zeros()
         self._velocity = engine.zeros() if settings.outer_momentum else None
         self._moments_per_slot = settings.adam_state == "keep" and settings.update == "parallel"
-        adam_slots = self._my_slots if self._moments_per_slot else [0]
+        adam_slots = range(mesh.group, settings.queue, mesh.groups) if self._moments_per_slot else [0]
         self._moments = {slot: engine.new_moments() for slot in adam_slots}
 
     @classmethod
@@ -68,10 +67,12 @@ class Reptile(Episodic[ReptileSettings]):
 
     def step(self, step: int) -> None:
         serial, queue = self.settings.update == "serial", self.draw_tasks(step, self.settings.queue)
-        self._remember_theta()
-        for slot in self._my_slots:
+        batches = [self.inner_batches(task, step, slot) for slot, task in enumerate(queue)]
+        # Taken only now, because a checkpoint is loaded after the method is made.
+        self._theta = self._theta or [weights.detach().clone() for weights in self.engine.weights]
+        for slot in list(self._moments) if self._moments_per_slot else self.learner.my_slots(batches):
             self._choose_adam_state(slot)
-            for inner, batch in enumerate(self.inner_batches(queue[slot], step, slot)):
+            for inner, batch in enumerate(batches[slot]):
                 self.learner.fit(batch, self.lr(step), step, slot, inner)
             if not serial or slot == len(queue) - 1:
                 self._return_to_theta(weight=1 if serial else 1 / len(queue))
@@ -90,21 +91,12 @@ class Reptile(Episodic[ReptileSettings]):
             moments.reset()
         self.engine.use_moments(moments)
 
-    @torch.no_grad()
-    def _remember_theta(self) -> None:
-        for weights, theta, delta in zip(self.engine.weights, self._theta, self._delta, strict=True):
-            theta.copy_(weights)
-            delta.zero_()
-
-    @torch.no_grad()
     def _return_to_theta(self, weight: float) -> None:
         """Add the way travelled to the outer step, and go back."""
-        for weights, theta, delta in zip(self.engine.weights, self._theta, self._delta, strict=True):
+        for weights, theta, delta in self.engine.changing(self._theta, self._delta):
             delta.add_(weights.sub_(theta), alpha=weight)
             weights.copy_(theta)
-        self.engine.refresh()
 
-    @torch.no_grad()
     def _outer_update(self, step: int) -> None:
         settings = self.settings
         if self._velocity:
@@ -112,6 +104,6 @@ class Reptile(Episodic[ReptileSettings]):
                 velocity.mul_(settings.outer_momentum).add_(delta)
                 delta.add_(velocity, alpha=settings.outer_momentum)
         beta = settings.outer_lr * (1 - step / self.steps if settings.outer_schedule == "linear" else 1)
-        for weights, delta in zip(self.engine.weights, self._delta, strict=True):
-            weights.add_(delta, alpha=beta)
-        self.engine.refresh()
+        for weights, theta, delta in self.engine.changing(self._theta, self._delta):
+            weights.copy_(theta.add_(delta, alpha=beta))
+            delta.zero_()

@@ -41,6 +41,9 @@ class Supervised(Method[SupervisedSettings]):
     def step(self, step: int) -> None:
         self.learner.fit(self.batch(step), self.lr(step), step)
 
+    def look_ahead(self, step: int) -> None:
+        self.learner.expect(self.learner.micro_batches(self.batch(step))[0])
+
     def batch(self, step: int) -> np.ndarray:
         """Every example comes once in an epoch. A batch needs one head, so it holds tasks of one kind."""
         epoch, index = divmod(step, self.steps_per_epoch())

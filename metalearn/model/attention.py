@@ -11,6 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from metalearn.model.transfer import to_device
+
+Attention = Callable[[Tensor, Tensor, Tensor, nn.Dropout], Tensor]
+"""From each token's query, key and value to its context."""
 _ALIGNMENT = 8
 
 
@@ -39,8 +43,7 @@ class _Slots:
         occupants = np.full((count, width), -1)
         occupants[bins, slots] = sequences
         self.occupants, self._places, self._sources, self._holes = (
-            torch.from_numpy(array).to(device, non_blocking=True)
-            for array in (occupants, places, sources.clip(min=0), np.flatnonzero(sources < 0))
+            to_device(array, device) for array in (occupants, places, sources.clip(min=0), np.flatnonzero(sources < 0))
         )
 
     def spread(self, tokens: Tensor) -> Tensor:
@@ -81,7 +84,7 @@ def plan_attention(
     lengths: np.ndarray, heads: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[PackedAttention, PackedAttention]:
     """Attention from every token, and from each sequence's first token alone."""
-    bins, offsets, turns = _first_fit(lengths)
+    bins, offsets, turns = first_fit(lengths, -(-lengths.max() // _ALIGNMENT) * _ALIGNMENT)
     sequences = np.arange(len(lengths))
     owners = np.repeat(sequences, lengths)
     every = _Slots(owners, bins[owners], offsets[owners] + positions_in_sequence(lengths), heads, device)
@@ -93,9 +96,8 @@ def positions_in_sequence(lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
 
 
-def _first_fit(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def first_fit(lengths: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each sequence's bin, its offset there, and how many sequences come before it there."""
-    width = -(-lengths.max() // _ALIGNMENT) * _ALIGNMENT
     bins, offsets, turns, filled, counts = np.zeros((5, len(lengths)), int)
     for sequence in np.argsort(-lengths, kind="stable"):
         chosen = np.argmax(filled + lengths[sequence] <= width)

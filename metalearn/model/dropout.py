@@ -14,7 +14,7 @@ class Dropout(nn.Dropout):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        if not self.training or self.p == 0 or input.device.type != "cpu":
+        if not self.training or self.p == 0 or input.device.type != "cpu" or torch.compiler.is_compiling():
             return super().forward(input)
         dropped = min(round(self.p * _LEVELS), _LEVELS - 1)
         seed = int(torch.randint(2**62, ()))  # so that torch's generator still decides every mask

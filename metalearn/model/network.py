@@ -8,12 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from metalearn.config.settings import Kernels
 from metalearn.data.corpus import Batch
 from metalearn.errors import UserError
+from metalearn.model.bucketed import bucketed_states
 from metalearn.model.dropout import replace_dropout
-from metalearn.model.packed import can_pack, classify_packed, packed_states
+from metalearn.model.packed import can_pack, classify_first_tokens, packed_states, stage_ahead
 from metalearn.model.padded import classify_padded, pad_tokens, padded_states, padding_token
+from metalearn.model.prepacked import prepack
 from metalearn.model.stock import HEAD_MODULES, output_layer_name
+from metalearn.model.transfer import to_device
 from metalearn.model.vocabulary import CompactEmbedding
 
 Weights = dict[str, Tensor]
@@ -25,6 +29,7 @@ class Network(nn.Module):
         """Takes over `stock`, keeping of its vocabulary only `tokens` if they are given."""
         super().__init__()
         self.stock = stock
+        self.kernels: Kernels = "packed"
         self.output_layer = output_layer_name(stock)
         replace_dropout(stock)
         embedding = stock.get_input_embeddings()
@@ -40,14 +45,14 @@ class Network(nn.Module):
         head's logits are [sequence, token, start or end], with no chance left for padding.
         """
         if head in HEAD_MODULES:
-            states, module = self.states(batch)[-1], self.stock.get_submodule(HEAD_MODULES[head])
+            states, module = self._last_states(batch), self.stock.get_submodule(HEAD_MODULES[head])
             if head == "span":
                 logits = pad_tokens(module(states).float(), batch.lengths, -1e9)
             else:
                 logits = module(states, batch.lengths)
-            return states[batch.lengths.cumsum() - batch.lengths].float(), logits
+            return states[to_device(batch.starts, states.device)].float(), logits
         if can_pack(self.stock.config):
-            embeddings, logits = classify_packed(self.stock, batch)
+            embeddings, logits = classify_first_tokens(self.stock, self._last_states(batch, first_only=True))
         else:
             embeddings, logits = classify_padded(self.stock, self.stock.get_submodule(self.output_layer), batch)
         return embeddings.float(), logits.float()
@@ -55,6 +60,20 @@ class Network(nn.Module):
     def states(self, batch: Batch) -> list[Tensor]:
         """Every token's state, after the embeddings and after each layer."""
         return (packed_states if can_pack(self.stock.config) else padded_states)(self.stock.base_model, batch)
+
+    def expect(self, batch: Batch) -> None:
+        """Send a batch to the device ahead of its pass."""
+        if can_pack(self.stock.config) and self.kernels in ("packed", "varlen"):
+            stage_ahead(self.stock.base_model, batch, self.kernels == "varlen")
+
+    def _last_states(self, batch: Batch, first_only: bool = False) -> Tensor:
+        encoder = self.stock.base_model
+        if not can_pack(self.stock.config):
+            return padded_states(encoder, batch)[-1]
+        if self.kernels in ("compiled", "graphs") and not batch.recompute:
+            states = bucketed_states(encoder, batch, self.kernels == "graphs")
+            return states[to_device(batch.starts, states.device)] if first_only else states
+        return packed_states(encoder, batch, first_only, self.kernels == "varlen")[-1]
 
     def head_of(self, parameter: str) -> str | None:
         """The head that alone uses a parameter. None if every step uses it."""
@@ -64,13 +83,20 @@ class Network(nn.Module):
         in_encoder = parameter.startswith(f"{self.stock.base_model_prefix}.") and ".pooler" not in parameter
         return None if in_encoder else "classifier"
 
+    def weights(self) -> Weights:
+        """Until an engine takes them over."""
+        return {name: parameter.detach() for name, parameter in self.stock.named_parameters()}
+
     def skeleton(self) -> "Network":
         """A copy with no weights, which stays plain when an engine takes over this one."""
         return self._copy({name: parameter.to("meta") for name, parameter in self.stock.named_parameters()})
 
     def with_weights(self, weights: Weights, dtype: torch.dtype, device: torch.device) -> "Network":
         """A copy that holds `weights`, for scoring."""
-        return self._copy({name: weight.to(device, dtype) for name, weight in weights.items()}).to(device).eval()
+        network = self._copy({name: weight.to(device, dtype) for name, weight in weights.items()}).to(device).eval()
+        if (device.type, dtype) == ("cpu", torch.bfloat16) and can_pack(self.stock.config):
+            prepack(network.stock.base_model)
+        return network
 
     def _copy(self, weights: Mapping[str, Tensor]) -> "Network":
         already_copied = {

@@ -1,23 +1,86 @@
 """BERT and its relatives on a packed batch, through their own modules and with no padding."""
 
+import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from metalearn.data.corpus import Batch
-from metalearn.model.attention import plan_attention, positions_in_sequence
+from metalearn.model.attention import Attention, plan_attention, positions_in_sequence
 from metalearn.model.pretrained import ROBERTA_FAMILY
+from metalearn.model.transfer import to_device
+from metalearn.model.varlen import plan_varlen
 
 
 def can_pack(config: Any) -> bool:
     return config.model_type in ("bert", *ROBERTA_FAMILY) and not config.is_decoder
 
 
-def classify_packed(stock: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+@dataclass(frozen=True)
+class Staged:
+    """All that the host works out about a batch, on the device."""
+
+    inputs: tuple[Tensor, ...]
+    firsts: Tensor
+    from_all: Attention
+    from_first: Attention
+
+
+_AHEAD: weakref.WeakKeyDictionary[Batch, Staged] = weakref.WeakKeyDictionary()
+
+
+def stage_ahead(encoder: Any, batch: Batch, varlen: bool) -> None:
+    _AHEAD[batch] = _stage(encoder, batch, varlen)
+
+
+def _stage(encoder: Any, batch: Batch, varlen: bool) -> Staged:
+    heads, device = encoder.config.num_attention_heads, encoder.device
+    inputs = tuple(to_device(array, device) for array in token_inputs(encoder.config, batch))
+    plans = (
+        plan_varlen(batch.lengths, heads, device)
+        if varlen
+        else plan_attention(batch.lengths, heads, encoder.dtype, device)
+    )
+    return Staged(inputs, to_device(batch.starts, device), *plans)
+
+
+def packed_states(encoder: Any, batch: Batch, first_only: bool = False, varlen: bool = False) -> list[Tensor]:
+    """With `first_only`, the last layer computes nothing but each sequence's first token."""
+    staged = _AHEAD.pop(batch, None) or _stage(encoder, batch, varlen)
+    layers, outputs = encoder.encoder.layer, [embed(encoder, *staged.inputs)]
+    for layer in layers:
+        states = outputs[-1]
+        short = first_only and layer is layers[-1]
+        arguments = (
+            layer,
+            states,
+            *((states[staged.firsts], staged.from_first) if short else (states, staged.from_all)),
+        )
+        if batch.recompute:
+            # ZeRO 3 frees weights as it goes, which the check would take for another computation.
+            outputs.append(checkpoint(run_layer, *arguments, use_reentrant=False, determinism_check="none"))
+        else:
+            outputs.append(run_layer(*arguments))
+    return outputs
+
+
+def embed(encoder: Any, ids: Tensor, types: Tensor, positions: Tensor) -> Tensor:
+    return encoder.embeddings(input_ids=ids[None], token_type_ids=types[None], position_ids=positions[None])[0]
+
+
+def run_layer(layer: Any, states: Tensor, queries: Tensor, attend: Attention) -> Tensor:
+    block = layer.attention.self
+    context = attend(block.query(queries), block.key(states), block.value(states), block.dropout)
+    attended = layer.attention.output(context, queries)
+    return layer.output(layer.intermediate(attended), attended)
+
+
+def classify_first_tokens(stock: Any, states: Tensor) -> tuple[Tensor, Tensor]:
     """The head's hidden layer and the logits."""
-    states, head = packed_states(stock.base_model, batch, first_only=True)[-1], stock.classifier
+    head = stock.classifier
     if stock.config.model_type == "bert":
         hidden = stock.base_model.pooler(states[:, None])
         return hidden, head(stock.dropout(hidden))
@@ -25,32 +88,12 @@ def classify_packed(stock: Any, batch: Batch) -> tuple[Tensor, Tensor]:
     return hidden, head.out_proj(head.dropout(hidden))
 
 
-def packed_states(encoder: Any, batch: Batch, first_only: bool = False) -> list[Tensor]:
-    """With `first_only`, the last layer computes nothing but each sequence's first token."""
-    starts = batch.lengths.cumsum() - batch.lengths
-    ids, types, positions, firsts = (
-        torch.from_numpy(array).to(encoder.device, non_blocking=True)
-        for array in (batch.ids, batch.types, _positions(encoder.config, batch, starts), starts)
-    )
-    states = encoder.embeddings(input_ids=ids[None], token_type_ids=types[None], position_ids=positions[None])[0]
-    from_all, from_first = plan_attention(
-        batch.lengths, encoder.config.num_attention_heads, states.dtype, states.device
-    )
-    layers, outputs = encoder.encoder.layer, [states]
-    for layer in layers:
-        queries, attend = (states[firsts], from_first) if first_only and layer is layers[-1] else (states, from_all)
-        block = layer.attention.self
-        context = attend(block.query(queries), block.key(states), block.value(states), block.dropout)
-        attended = layer.attention.output(context, queries)
-        states = layer.output(layer.intermediate(attended), attended)
-        outputs.append(states)
-    return outputs
-
-
-def _positions(config: Any, batch: Batch, starts: np.ndarray) -> np.ndarray:
+def token_inputs(config: Any, batch: Batch) -> tuple[np.ndarray, ...]:
+    """Each token's id, type and position."""
     if config.model_type not in ROBERTA_FAMILY:
-        return positions_in_sequence(batch.lengths)
+        return batch.ids, batch.types, positions_in_sequence(batch.lengths)
     # RoBERTa counts on from its padding index, and passes over a padding token that the text itself holds.
     counted = batch.ids != config.pad_token_id
     total = counted.cumsum()
-    return (total - np.repeat((total - counted)[starts], batch.lengths)) * counted + config.pad_token_id
+    positions = (total - np.repeat((total - counted)[batch.starts], batch.lengths)) * counted + config.pad_token_id
+    return batch.ids, batch.types, positions

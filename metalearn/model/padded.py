@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from metalearn.data.corpus import Batch
+from metalearn.model.transfer import to_device
 
 
 def classify_padded(stock: Any, output_layer: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -18,9 +18,9 @@ def classify_padded(stock: Any, output_layer: nn.Module, batch: Batch) -> tuple[
 
 
 def padded_states(encoder: Any, batch: Batch) -> list[Tensor]:
-    inputs = _inputs(encoder, batch)
-    layers = encoder(**inputs, output_hidden_states=True).hidden_states
-    return [states[inputs["attention_mask"].bool()] for states in layers]
+    real = to_device(np.flatnonzero(_real_places(encoder, batch)), encoder.device)
+    layers = encoder(**_inputs(encoder, batch), output_hidden_states=True).hidden_states
+    return [states.flatten(0, 1).index_select(0, real) for states in layers]
 
 
 def pad_tokens(values: Tensor, lengths: np.ndarray, filler: float) -> Tensor:
@@ -32,15 +32,22 @@ def padding_token(config: Any) -> int:
     return getattr(config, "pad_token_id", None) or 0
 
 
-def _inputs(model: Any, batch: Batch) -> dict[str, Tensor]:
+def _real_places(model: Any, batch: Batch) -> np.ndarray:
     real = np.arange(batch.lengths.max()) < batch.lengths[:, None]
-    if getattr(model.config, "summary_type", None) == "last":  # its head reads the last position
-        real = real[:, ::-1]
+    return real[:, ::-1] if getattr(model.config, "summary_type", None) == "last" else real  # its head reads the last
+
+
+def _inputs(model: Any, batch: Batch) -> dict[str, Tensor]:
+    real = _real_places(model, batch)
+    if batch.recompute and model.supports_gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False, "determinism_check": "none"})
+    elif model.is_gradient_checkpointing:
+        model.gradient_checkpointing_disable()
 
     def pad(values: np.ndarray, filler: int) -> Tensor:
         padded = np.full(real.shape, filler)
         padded[real] = values
-        return torch.from_numpy(padded).to(model.device, non_blocking=True)
+        return to_device(padded, model.device)
 
     inputs = {"input_ids": pad(batch.ids, padding_token(model.config)), "attention_mask": pad(np.ones(1), 0)}
     return inputs | ({"token_type_ids": pad(batch.types, 0)} if batch.types.any() else {})

@@ -34,9 +34,9 @@ def log_likelihood(logits: Tensor, table: Tensor) -> Tensor:
         given_way = torch.where(what == way, of(starts, 0) + of(ends, 1), given_way)
     given_way = torch.where(what == Row.COUNT, of(heads.count.log_softmax(-1), 0), given_way)
     operands, negative = _operand_logits(heads, table), of(heads.negative.log_softmax(-1), 0)
-    for way, roles in enumerate(_ROLES, start=Row.SUM):
+    for form, roles in enumerate(_ROLES, start=Row.SUM):
         chosen = sum(of(heads.operands[..., role], 1 + term) for term, role in enumerate(roles))
-        given_way = torch.where(what == way, negative + chosen - _normaliser(operands, roles)[:, None], given_way)
+        given_way = torch.where(what == form, negative + chosen - _normaliser(operands, roles)[:, None], given_way)
 
     ways, tagged = heads.way.log_softmax(-1), what == Row.TAGS
     each = ways.gather(1, what.clamp(0, Row.ELSEWHERE)) + given_way

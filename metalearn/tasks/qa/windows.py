@@ -53,13 +53,28 @@ class Tokens:
 
 
 def tokenise(examples: Sequence[Example], tokenizer: Any) -> Iterator[Tokens]:
-    pairs = [example.first for example in examples], [example.second for example in examples]
-    whole = tokenizer(*pairs, truncation=False, return_offsets_mapping=True, verbose=False)
-    for index in range(len(examples)):
-        ids = np.array(whole["input_ids"][index], np.int32)
-        types = np.array(whole["token_type_ids"][index] if "token_type_ids" in whole else 0 * ids, np.uint8)
-        parts = np.array([-1 if part is None else part for part in whole.sequence_ids(index)])
-        yield Tokens(ids, types, np.array(whole["offset_mapping"][index], np.int32), parts, np.arange(len(ids)))
+    """Each text is tokenised once, however many questions share it, and set into the tokenizer's frame for a pair."""
+    texts = list({text: None for example in examples for text in (example.first, example.second)})
+    alone = tokenizer(texts, add_special_tokens=False, truncation=False, return_offsets_mapping=True, verbose=False)
+    tokens = {
+        text: np.column_stack([np.array(ids, np.int32), np.array(offsets, np.int32).reshape(-1, 2)])
+        for text, ids, offsets in zip(texts, alone["input_ids"], alone["offset_mapping"], strict=True)
+    }
+    frame = _frame(tokenizer)
+    for example in examples:
+        own = tokens[example.first], tokens[example.second]
+        pieces = [own[part] if part >= 0 else np.array([[token, 0, 0]], np.int32) for part, _, token in frame]
+        parts, types, _ = np.repeat(frame, list(map(len, pieces)), 0).T
+        joined = np.concatenate(pieces)
+        yield Tokens(joined[:, 0], types.astype(np.uint8), joined[:, 1:], parts, np.arange(len(joined)))
+
+
+def _frame(tokenizer: Any) -> list[tuple[int, int, int]]:
+    """The part, type and id of each special token of a pair, with one entry in the place of each text."""
+    pair = tokenizer("a", "b")
+    ids, parts = pair["input_ids"], [-1 if part is None else part for part in pair.sequence_ids()]
+    entries = zip(parts, pair.get("token_type_ids", [0] * len(ids)), ids, strict=True)
+    return [entry for place, entry in enumerate(entries) if entry[0] < 0 or entry[0] not in parts[:place]]
 
 
 def window_arrays(windows: Sequence[Tokens], rows: Sequence[int]) -> dict[str, np.ndarray]:

@@ -1,0 +1,128 @@
+"""The workloads of `metalearn bench`, on the same data, in nothing but stock transformers and torch.
+
+plain is how the papers' code trains: fp32, padded to 128, the default AdamW.
+tuned has every stock switch on: bf16 autocast, padding to the batch, sorted scoring, fused AdamW, reused memory.
+"""
+
+import argparse
+import json
+import resource
+import statistics
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from transformers import AutoModel
+
+from metalearn.config.overrides import parse_overrides
+from metalearn.config.workloads import workload_experiment
+from metalearn.engine.world import claim_device
+from metalearn.experiments.prepare import Preparer
+from metalearn.experiments.recipe import recipes
+from metalearn.experiments.stage import Stage
+
+QUEUE, INNER_STEPS, QUERIES, BATCH = 4, 3, 4, 32
+
+
+class Stock:
+    def __init__(self, stage: Stage, split: str, tuned: bool, shot: int) -> None:
+        self.tuned, self.shot, self.random = tuned, shot, np.random.default_rng(0)
+        self.device = claim_device() if tuned or torch.cuda.is_available() else torch.device("cpu")
+        self.corpus = stage.corpus(stage.recipe.trained_on, split)
+        self.pools = [self.corpus.by_class(task, 3) for task in self.corpus.names]
+        self.encoder = AutoModel.from_pretrained(stage.pretrained, dtype=torch.float32).to(self.device).train()
+        self.head = torch.nn.Linear(self.encoder.config.hidden_size, 3, device=self.device)
+        self.weights: list[Tensor] = [*self.encoder.parameters(), *self.head.parameters()]
+        self.adam = torch.optim.AdamW(self.weights, lr=1e-5, weight_decay=0.0, fused=tuned or None)
+        self.theta: list[Tensor] = []
+        self.tokens = 0
+
+    def run(self, examples: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The pairs' embeddings and labels."""
+        batch = self.corpus.batch(examples)
+        real = np.arange(batch.lengths.max() if self.tuned else 128) < batch.lengths[:, None]
+        ids = np.full(real.shape, self.encoder.config.pad_token_id)
+        ids[real] = batch.ids
+        self.tokens += len(batch.ids)
+        inputs, mask, labels = (torch.from_numpy(array).to(self.device) for array in (ids, real, batch.targets))
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.tuned):
+            return self.encoder(input_ids=inputs, attention_mask=mask).pooler_output.float(), labels
+
+    def descend(self, loss: Tensor) -> None:
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.weights, 5.0)
+        self.adam.step()
+        self.adam.zero_grad()
+
+    def fit(self, examples: np.ndarray) -> None:
+        embeddings, labels = self.run(examples)
+        self.descend(cross_entropy(self.head(embeddings), labels))
+
+    def reptile(self) -> None:
+        if not self.theta:
+            self.theta, self.mean = ([weight.detach().clone() for weight in self.weights] for _ in range(2))
+        for slot in range(QUEUE):
+            task, labels = self.pools[self.random.integers(len(self.pools))], self.random.permutation(3)[:2]
+            for _ in range(INNER_STEPS):
+                self.fit(np.concatenate([self.random.choice(task[label], self.shot, False) for label in labels]))
+            with torch.no_grad():
+                torch._foreach_lerp_(self.mean, self.weights, 1 / (slot + 1))
+                if slot == QUEUE - 1:
+                    torch._foreach_lerp_(self.theta, self.mean, 1.0)
+                torch._foreach_copy_(self.weights, self.theta)
+
+    def protonet(self) -> None:
+        drawn = np.array(
+            [[self.random.choice(pool, self.shot + QUERIES, False) for pool in task] for task in self.pools]
+        )
+        embeddings, labels = (one.unflatten(0, drawn.shape) for one in self.run(drawn.ravel()))
+        prototypes = embeddings[:, :, : self.shot].mean((0, 2))
+        queries, labels = embeddings[:, :, self.shot :].flatten(0, 2), labels[:, :, self.shot :].flatten()
+        distances = (queries[:, None] - prototypes).square().sum(-1)
+        self.descend(cross_entropy(-distances, labels) + cross_entropy(self.head(queries), labels))
+
+    def finetune(self) -> None:
+        self.fit(self.random.choice(len(self.corpus), BATCH, False))
+
+    @torch.inference_mode()
+    def evaluate(self) -> None:
+        self.encoder.eval()
+        order = np.argsort(self.corpus.lengths) if self.tuned else np.arange(len(self.corpus))
+        for start in range(0, len(order), BATCH):
+            self.head(self.run(order[start : start + BATCH])[0]).argmax(-1).cpu()
+
+
+def seconds_of(step: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    step()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - began
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=["reptile", "protonet", "finetune", "evaluate"])
+    parser.add_argument("style", choices=["plain", "tuned"])
+    parser.add_argument("settings", nargs="*", metavar="NAME=VALUE")
+    parser.add_argument("--shot", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=3)
+    asked = parser.parse_intermixed_args()
+    experiment = workload_experiment(asked.workload, asked.shot, asked.steps, parse_overrides(asked.settings))
+    stage = Preparer(experiment).stage(recipes(experiment, "bench")[-1])
+    stock = Stock(stage, "test" if asked.workload == "evaluate" else "train", asked.style == "tuned", asked.shot)
+    step = getattr(stock, asked.workload)
+    seconds_of(step)
+    stock.tokens = 0
+    figures = {"seconds_per_step": round(statistics.median(seconds_of(step) for _ in range(asked.steps)), 4)}
+    figures["tokens_per_step"] = stock.tokens // asked.steps
+    figures["peak_rss_gib"] = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 1)
+    figures["peak_gpu_gib"] = round(torch.cuda.max_memory_allocated() / 2**30, 1) if torch.cuda.is_available() else 0
+    print(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main()

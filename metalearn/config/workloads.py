@@ -1,0 +1,20 @@
+"""The experiments that `metalearn bench` times."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from metalearn.config.experiment import load_experiment
+from metalearn.config.settings import Experiment
+
+
+def workload_experiment(workload: str, shot: int, timed_steps: int, changes: Mapping[str, Any]) -> Experiment:
+    steps = timed_steps + 1  # the first warms up
+    episodic = {"method": workload, "shot": shot, "steps": steps}
+    on_target = {"train": None, "target": "nli-fa", "finetune": {"steps": steps}}
+    settings: dict[str, dict[str, Any]] = {
+        "reptile": {"train": episodic | {"way": 2}},
+        "protonet": {"train": episodic},
+        "finetune": on_target,
+        "evaluate": on_target | {"max_rows": {"test": 512}},
+    }
+    return load_experiment({"extends": "bench", **settings[workload]}, changes)
