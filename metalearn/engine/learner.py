@@ -55,6 +55,9 @@ class Learner:
     def random(self, purpose: Purpose, *position: int) -> np.random.Generator:
         return generator(self.seed, purpose, *position)
 
+    def on_device(self, array: np.ndarray) -> Tensor:
+        return to_device(array, self.mesh.world.device)
+
     def kind_of(self, example: int) -> TaskKind:
         return self.kinds[self.corpus.names[self.corpus.tasks[example]]]
 
@@ -72,7 +75,7 @@ class Learner:
         else:
             embeddings, logits = self.engine.forward(batch, kind.head)
         facts = batch.targets, self.corpus.tasks[examples[places]], places
-        return Share(kind, embeddings, logits, *(to_device(array, logits.device) for array in facts))
+        return Share(kind, embeddings, logits, *map(self.on_device, facts))
 
     def expect(self, examples: np.ndarray) -> None:
         """Make ready for a pass on `examples`, while the device is still busy with the one before."""

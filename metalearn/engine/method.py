@@ -1,17 +1,21 @@
 """What the loop asks of a method."""
 
+from __future__ import annotations
+
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from metalearn.config.settings import Runtime, StageSettings
-from metalearn.engine.base import State
-from metalearn.engine.learner import Learner
-from metalearn.engine.scoring import Scorer
 from metalearn.errors import UserError
-from metalearn.model.network import Weights
 from metalearn.tasks.base import TaskKind
+
+if TYPE_CHECKING:
+    from metalearn.engine.base import State
+    from metalearn.engine.learner import Learner
+    from metalearn.engine.scoring import Scorer
+    from metalearn.model.network import Weights
 
 S = TypeVar("S", bound=StageSettings)
 ClassSizes = Mapping[str, Mapping[str, int]]

@@ -1,4 +1,7 @@
-"""The methods, by name. Each is one file that holds its settings and its update."""
+"""The methods, by name. Each is one file that holds its settings and its update.
+
+None imports torch until it steps, so that checking settings and data is quick.
+"""
 
 import pkgutil
 from typing import TYPE_CHECKING, Any

@@ -1,17 +1,21 @@
 """DReCa (Murty et al. 2021): split each label into K clusters, and take every choice of one per label as a task."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
-import torch
 from pydantic import Field
-from torch import Tensor
 
 from metalearn.config.settings import Settings
 from metalearn.data.corpus import Batch
-from metalearn.model.network import Network
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from metalearn.model.network import Network
 
 Chunks = Callable[[], Iterable[np.ndarray]]
 """Gives the embeddings in order, a block of rows at a time: they may not fit in memory together."""
@@ -31,13 +35,15 @@ def embed_pairs(network: Network, batch: Batch) -> Tensor:
 
     XLM-R has no token types, so the sentences are told apart by the separator, which is each pair's last token.
     """
+    from metalearn.model.transfer import to_device
+
     states, ends = network.states(batch)[-1].float(), batch.lengths.cumsum()
     starts, owners = ends - batch.lengths, np.repeat(np.arange(len(ends)), batch.lengths)
     is_separator = batch.ids == batch.ids[ends - 1][owners]
     seen = is_separator.cumsum()
     parts = np.where(seen > (seen - is_separator)[starts][owners], 2, 1)
     parts[is_separator], parts[starts] = 3, 0
-    slots = torch.from_numpy(owners * 4 + parts).to(states.device)
+    slots = to_device(owners * 4 + parts, states.device)
     means = states.new_zeros(4 * len(ends), states.shape[1])
     means.scatter_reduce_(0, slots[:, None].expand_as(states), states, "mean", include_self=False)
     return means.view(len(ends), 4, -1)[:, :3].flatten(1)

@@ -1,20 +1,24 @@
 """What the methods that draw few-shot episodes have in common."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import numpy as np
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from metalearn.config.settings import StageSettings
 from metalearn.data.sampling import Purpose, draw_classes, draw_tasks
-from metalearn.engine.learner import Learner
 from metalearn.engine.method import ClassSizes, Method
-from metalearn.engine.scoring import Scorer
 from metalearn.errors import UserError
 from metalearn.methods.dreca import DrecaSettings, dreca_tasks
-from metalearn.model.network import Weights, with_prototypes
 from metalearn.tasks.base import TaskKind
+
+if TYPE_CHECKING:
+    from metalearn.engine.learner import Learner
+    from metalearn.engine.scoring import Scorer
+    from metalearn.model.network import Weights
 
 _WAY_WITHOUT_LABELS = 2  # a QA batch is 2 x shot windows, as in the authors' code
 
@@ -88,6 +92,8 @@ class Episodic(Method[E]):
 
     def with_prototypes(self, weights: Weights, scorer: Scorer, shot: int) -> Weights:
         """`weights`, predicting by the nearest prototype of up to `shot` training examples of each class and task."""
+        from metalearn.model.network import with_prototypes
+
         random, tasks = self.learner.random(Purpose.PROTOTYPES), self.settings.tasks
         examples = np.concatenate([random.permutation(pool)[:shot] for task in tasks for pool in self.pools[task]])
         prototypes = scorer.of(weights).prototypes(self.learner.corpus, examples, len(self.pools[tasks[0]]))

@@ -3,23 +3,26 @@
 loss = dce_weight * DCE + ce_weight * CE        (Eq. 11)
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
 from metalearn.config.settings import TaskNames
 from metalearn.data.sampling import Purpose, draw_classes
-from metalearn.engine.base import State
-from metalearn.engine.learner import Learner
 from metalearn.engine.method import ClassSizes
-from metalearn.engine.scoring import Scorer
 from metalearn.methods.episodic import Episodic, EpisodicSettings, require_examples, require_labels
-from metalearn.model.network import Weights
-from metalearn.model.transfer import to_device
 from metalearn.tasks.base import TaskKind
+
+if TYPE_CHECKING:
+    from metalearn.engine.base import State
+    from metalearn.engine.learner import Learner
+    from metalearn.engine.scoring import Scorer
+    from metalearn.model.network import Weights
 
 
 class ProtoNetSettings(EpisodicSettings):
@@ -82,7 +85,7 @@ class ProtoNet(Episodic[ProtoNetSettings]):
         classes, support, queries = self.episode(step)
         share = learner.forward(np.concatenate([support, queries]), step)
         is_query = share.places >= len(support)
-        in_class = share.targets[:, None] == to_device(classes, share.targets.device)
+        in_class = share.targets[:, None] == learner.on_device(classes)
         supports_class = in_class & ((share.places >= 0) & ~is_query)[:, None]
 
         class_sums = learner.mesh.sum_over_shards(supports_class.float().T @ share.embeddings)

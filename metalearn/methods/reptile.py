@@ -3,17 +3,21 @@
 theta <- theta + beta * mean_i(theta_i - theta)        (Eq. 3)
 """
 
+from __future__ import annotations
+
 import math
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from metalearn.config.settings import Fraction
 from metalearn.data.sampling import Purpose, draw_rounds
-from metalearn.engine.base import Flat, State
-from metalearn.engine.learner import Learner
 from metalearn.methods.episodic import Episodic, EpisodicSettings
+
+if TYPE_CHECKING:
+    from metalearn.engine.base import Flat, State
+    from metalearn.engine.learner import Learner
 
 
 class ReptileSettings(EpisodicSettings):

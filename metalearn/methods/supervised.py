@@ -1,16 +1,20 @@
 """Ordinary training, the paper's "non-episodic": shuffled batches from all the tasks together."""
 
+from __future__ import annotations
+
 import math
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
 
 from metalearn.config.settings import StageSettings
 from metalearn.data.sampling import Purpose
-from metalearn.engine.base import State
-from metalearn.engine.learner import Learner
 from metalearn.engine.method import Method
+
+if TYPE_CHECKING:
+    from metalearn.engine.base import State
+    from metalearn.engine.learner import Learner
 
 
 class SupervisedSettings(StageSettings):
