@@ -51,3 +51,20 @@ def test_bench_does_the_stated_work(tiny, capsys, workload, pairs):
     figures = json.loads(capsys.readouterr().out)
     assert figures["pairs_per_step"] == pairs
     assert figures["seconds_per_step"] > 0 and figures["peak_rss_gib"] > 0
+
+
+def test_copied_configs_work_and_are_never_overwritten(tmp_path):
+    copies = cli_json("configs", tmp_path / "mine")
+    grid, profile = f"{copies['configs']}/grids/demo.yaml", f"{copies['slurm']}/site.yaml"
+    assert cli_json("grid", grid, "--cluster", profile, "--dry-run", cwd=tmp_path)["cells"] > 1
+    assert "would be overwritten" in cli("configs", tmp_path / "mine", check=False).stderr
+
+
+def test_test_rows_that_were_trained_on_are_counted_in_the_result_and_the_report(base, tmp_path):
+    rows = (SAMPLE / "fa.test.tsv").read_text(encoding="utf-8").splitlines(True)
+    (tmp_path / "leaky.tsv").write_text("".join(rows[:4]).replace(" ", "  "), encoding="utf-8")
+    stages = {"train": {"tasks": ["leaky"], "steps": 1}, "finetune": {"steps": 1}}
+    config = write_config(tmp_path / "leak.yaml", base | stages | {"tasks": {"leaky": {"train": "leaky.tsv"}}})
+    assert "3 of nli-fa's test rows are also in the training data" in cli("grid", config).stderr
+    assert [stage["test_rows_in_training"] for stage in cli_json("run", config)["stages"]] == [{"nli-fa": 3}] * 2
+    assert "up to 3 test rows are also in the training data" in cli("report", config, "--rows=0").stdout

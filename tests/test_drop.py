@@ -10,9 +10,12 @@ import torch
 from transformers import AutoModel, AutoModelForQuestionAnswering
 
 import metalearn
+from metalearn.config.experiment import load_experiment
 from metalearn.config.settings import Layout
 from metalearn.data.examples import Examples
 from metalearn.errors import UserError
+from metalearn.experiments.prepare import Preparer
+from metalearn.experiments.recipe import recipes
 from metalearn.tasks import KINDS, task_kind
 from metalearn.tasks.nli import NLI
 from tests.helpers import base_settings, cli, cli_json, json_lines, metrics, weights
@@ -162,6 +165,9 @@ def test_the_drop_grid_trains_once_for_all_languages_and_reports_by_type(model, 
     with Path(files["csv"]).open(encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
     assert len(rows) == 48 and {row["test_n"] for row in rows} == {"48", "12"}
+    for config in tmp_path.glob("*/config.yaml"):
+        experiment = load_experiment(config)
+        assert Preparer(experiment).stage(recipes(experiment, "test")[-1]).name == config.parent.name
     page = Path(files["md"]).read_text(encoding="utf-8")
     assert "| all | published span-only mBERT (Tables 2 and 3) | 27.16 / 30.99 | 11.94 / 17.34 | 6.87 / 7.56 |" in page
     assert page.count("| number | system=span-only | 24 of 24: 24 out of reach |") == 1

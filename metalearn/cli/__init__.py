@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from metalearn.cli import bench, data, doctor, follow, grid, results, run, tracking, use
+from metalearn.cli import bench, configs, data, doctor, follow, grid, results, run, tracking, use
 from metalearn.cli.common import TAKES_SETTINGS
 from metalearn.errors import EXIT_INTERRUPTED, Interrupted, UserError
 from metalearn.messages import show_messages
@@ -31,6 +31,7 @@ for command in (
     use.score,
     tracking.sweep,
     tracking.sync,
+    configs.configs,
     bench.bench,
     doctor.doctor,
 ):

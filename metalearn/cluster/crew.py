@@ -26,7 +26,7 @@ class Crew:
     def __init__(self, ranks: int, share: dict[str, str]) -> None:
         self.size, self.stopping = ranks, False
         self._scratch = tempfile.TemporaryDirectory(prefix="metalearn-")
-        environment = {**os.environ, **share, "WORLD_SIZE": str(ranks)}
+        environment = {**os.environ, **share, "WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
         environment |= on_one_machine(Path(self._scratch.name, "rendezvous"))
         environment["PYTHONPATH"] = os.pathsep.join([str(PACKAGE.parent), *(path or "." for path in sys.path)])
         # In process groups of their own, ranks hear of Ctrl-C once, from us. Their stdout must stay off ours.

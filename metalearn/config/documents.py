@@ -37,6 +37,8 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
     # The pure parser is YAML 1.2, where 1e-5 is a number and `no` is Norwegian.
     try:
         return YAML(typ="safe", pure=True).load(text)
+    except RecursionError:
+        raise UserError(f"{origin}: nested hundreds of levels deep") from None
     except YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         where = f", line {mark.line + 1}" if mark else ""

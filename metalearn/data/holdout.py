@@ -1,4 +1,4 @@
-"""Keeping the passages of test sets out of all that a model is trained or chosen on."""
+"""Finding what a test set shares with the data that a model is trained or chosen on."""
 
 import hashlib
 from collections.abc import Iterable
@@ -8,10 +8,25 @@ import numpy as np
 from metalearn.data.store import TokenStore
 
 
+def example_key(first: str, second: str) -> int:
+    """Equal for examples whose texts differ only in letter case and spacing."""
+    return _key(f"{_bare(first)}\n{_bare(second)}")
+
+
 def passage_keys(text: str, name: str | None) -> tuple[int, int]:
     """A passage is known by its text, and in a translation by its id. With no id, the second is the text's too."""
-    text = "".join(text.casefold().split())
-    return _key(f"text {text}"), _key(f"id {name}" if name else f"text {text}")
+    return _key(f"text {_bare(text)}"), _key(f"id {name}" if name else f"text {_bare(text)}")
+
+
+def rows_also_in(test: TokenStore, others: Iterable[TokenStore]) -> int:
+    """How many of a test set's rows occur in any of the `others`."""
+    found = np.zeros(len(test), bool)
+    for other in others:
+        if test.keys is not None and other.keys is not None:
+            order = np.sort(test.keys)  # the test set is the small one
+            nearest = order[order.searchsorted(other.keys).clip(max=len(order) - 1)]
+            found |= np.isin(test.keys, nearest[nearest == other.keys])
+    return len(np.unique(test.rows[found]))
 
 
 def in_test_sets(store: TokenStore, language: str | None, tests: Iterable[tuple[TokenStore, str | None]]) -> np.ndarray:
@@ -24,5 +39,9 @@ def in_test_sets(store: TokenStore, language: str | None, tests: Iterable[tuple[
     return found
 
 
+def _bare(text: str) -> str:
+    return "".join(text.casefold().split())
+
+
 def _key(text: str) -> int:
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], signed=True)
+    return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:8], signed=True)

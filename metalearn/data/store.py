@@ -14,7 +14,7 @@ import numpy as np
 from metalearn.files import publishing
 
 FORMAT = 1
-_PER_SEQUENCE = ("lengths", "classes", "targets", "rows", "starts", "table_starts", "passages")
+_PER_SEQUENCE = ("lengths", "classes", "targets", "rows", "starts", "table_starts", "keys", "passages")
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Encoded:
     arrays: dict[str, np.ndarray]
     """For each token: ids, types, and any of the kind's own.
 
-    For each sequence: lengths, rows, targets, classes (-1 if it cannot be trained on), and perhaps the keys of its
-    `passages`. Targets that vary in size are `tables`, laid end to end, and `targets` is then each one's height.
+    For each sequence: lengths, rows, targets, classes (-1 if it cannot be trained on), its example's key, and
+    perhaps its passage's. Targets that vary in size are `tables`, laid end to end, and `targets` has their heights.
     """
     notes: dict[int, dict[str, Any]]
     """By row: whatever else decoding and scoring need."""
@@ -63,7 +63,7 @@ class TokenStore:
     def __init__(self, arrays: Mapping[str, np.ndarray], notes: Callable[[], dict[int, dict[str, Any]]]) -> None:
         self.arrays, self.notes = arrays, functools.cache(notes)
         self.lengths, self.classes, self.targets = arrays["lengths"], arrays["classes"], arrays["targets"]
-        self.rows, self.passages = arrays["rows"], arrays.get("passages")
+        self.rows, self.keys, self.passages = arrays["rows"], arrays.get("keys"), arrays.get("passages")
         self.starts = self.lengths.cumsum() - self.lengths
         self.table_starts = self.targets.cumsum() - self.targets if "tables" in arrays else None
 

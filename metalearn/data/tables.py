@@ -16,6 +16,7 @@ from metalearn.errors import UserError
 
 Record = dict[str, Any]
 _JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|\]|$))')
+MAX_CHARACTERS = 1_000_000
 _OBJECTS_THAT_SHOW_THE_KEYS = 100
 
 
@@ -41,6 +42,8 @@ class Table:
         if isinstance(value, list | dict | bytes):
             raise self.error(place, f"a sentence must be text, not {type(value).__name__}")
         text = "" if value is None else str(value)
+        if len(text) > MAX_CHARACTERS:
+            raise self.error(place, f"a text of {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
         try:
             text.encode()
         except UnicodeEncodeError:

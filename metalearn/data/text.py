@@ -43,6 +43,19 @@ class Lines:
 
     def _parse(self, text: str, line: int) -> Any:
         try:
-            return json.loads(text.rstrip())
+            return json.loads(text.rstrip(), object_pairs_hook=_with_distinct_keys)
         except json.JSONDecodeError as error:
             raise UserError(f"{self.path}, line {line + error.lineno - 1}: not valid JSON ({error.msg})") from None
+        except RecursionError:
+            raise UserError(f"{self.path}, line {line}: JSON nested hundreds of levels deep") from None
+        except ValueError as error:
+            raise UserError(f"{self.path}, line {line}: {error}") from None
+
+
+def _with_distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """json would keep the last value of a key, and so lose a passage that shares its id with another."""
+    merged = dict(pairs)
+    for key, value in pairs if len(merged) < len(pairs) else []:
+        if merged[key] != value and isinstance(value, dict | list):
+            raise ValueError(f"the key {key!r:.80} stands twice in one object")
+    return merged

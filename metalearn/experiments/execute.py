@@ -139,6 +139,7 @@ def _result(stage: Stage, progress: Progress, scores: dict[str, Any]) -> dict[st
         "training_seconds": round(progress.seconds, 1),
         "dev_score": _dev_score(recipe, scores),
         "scores": scores,
+        "test_rows_in_training": stage.overlap,
         "skipped": {split: reasons for split, reasons in skipped.items() if reasons},
     }
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from metalearn.config.settings import Layout, Lengths, Runtime, Task
 from metalearn.data import store
 from metalearn.data.examples import Examples, reasons_text
+from metalearn.data.holdout import rows_also_in
 from metalearn.data.sources import address, fetch
 from metalearn.errors import NotPrepared, UserError
 from metalearn.experiments.recipe import Recipe
@@ -26,22 +27,38 @@ class Preparer:
         self._runtime, self._look_only = runtime, look_only
         self._models: dict[str, Pretrained] = {}
         self._splits: dict[str, Split] = {}
+        self._stages: dict[str, Stage] = {}
+        self._announced: set[tuple[str, int]] = set()
 
     def stage(self, recipe: Recipe) -> Stage:
-        model = self._model(recipe.model, recipe)
+        if (key := recipe.key) not in self._stages:
+            self._stages[key] = self._prepared(recipe)
+        return self._stages[key]
+
+    def _prepared(self, recipe: Recipe) -> Stage:
+        model, parent = self._model(recipe.model, recipe), self.stage(recipe.parent) if recipe.parent else None
         data: dict[str, dict[str, Split]] = {}
         for name, split in recipe.splits:
             data.setdefault(name, {})[split] = self._split(recipe, name, split, model)
         stage = Stage(
             recipe=recipe.without_credentials(),
-            parent=self.stage(recipe.parent).name if recipe.parent else None,
+            parent=parent.name if parent else None,
             pretrained=model.folder,
             pretrained_digest=model.digest,
             data=data,
             embedder=self._embedder(recipe) if recipe.dreca else None,
         )
         _check_sizes(stage)
-        return stage
+        return stage.model_copy(update={"overlap": self._overlap(stage, parent)})
+
+    def _overlap(self, stage: Stage, parent: Stage | None) -> dict[str, int]:
+        trained = [one.store(task, "train") for one in (parent, stage) if one for task in one.recipe.trained_on]
+        tests = (task for task, split in stage.recipe.scored if split == "test")
+        overlap = {task: count for task in tests if (count := rows_also_in(stage.store(task, "test"), trained))}
+        for task, count in sorted(overlap.items() - self._announced):
+            log.warning("%s of %s's test rows are also in the training data", f"{count:,}", task)
+        self._announced |= overlap.items()
+        return overlap
 
     def _embedder(self, recipe: Recipe) -> Embedder:
         model = self._model(recipe.settings["dreca"]["model"] or recipe.model, recipe)

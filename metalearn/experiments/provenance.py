@@ -53,13 +53,13 @@ def record_start(stage: Stage, training: Training, first_step: int, folder: Path
 
 def experiment_document(recipe: Recipe) -> dict[str, Any]:
     """An experiment file that gives this stage again."""
-    document = experiment_document(recipe.parent) if recipe.parent else {"tasks": {}}
-    return (
-        document
-        | recipe.model_dump(mode="json", include=COMMON_SETTINGS)
-        | {
-            "tasks": document["tasks"]
-            | {name: task.model_dump(mode="json", exclude_defaults=True) for name, task in recipe.tasks.items()},
-            recipe.role: recipe.settings,
-        }
-    )
+    stages = list(filter(None, [recipe.parent, recipe]))
+    target, score = recipe.target or stages[0].target, set(recipe.score) & set(stages[0].score)
+    document = recipe.model_dump(mode="json", include=COMMON_SETTINGS) | {"target": target, "score": sorted(score)}
+    tasks = {name: task for stage in stages for name, task in stage.tasks.items()}
+    document["tasks"] = {name: task.model_dump(mode="json", exclude_defaults=True) for name, task in tasks.items()}
+    for stage in stages:
+        # A stage that several targets share has them all in its own `score`.
+        own = [task for task in stage.score if task not in score or (task == target and not stage.target)]
+        document[stage.role] = stage.settings | {"score": own}
+    return document

@@ -43,6 +43,8 @@ class Stage(Settings):
     pretrained_digest: str
     data: dict[str, dict[str, Split]]
     embedder: Embedder | None = None
+    overlap: dict[str, int] = {}
+    """By task, the test rows that this stage or its parent also trains on."""
 
     @classmethod
     def of(cls, folder: StageFolder) -> Self:

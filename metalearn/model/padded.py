@@ -39,10 +39,11 @@ def _real_places(model: Any, batch: Batch) -> np.ndarray:
 
 def _inputs(model: Any, batch: Batch) -> dict[str, Tensor]:
     real = _real_places(model, batch)
-    if batch.recompute and model.supports_gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False, "determinism_check": "none"})
-    elif model.is_gradient_checkpointing:
-        model.gradient_checkpointing_disable()
+    if not batch.recompute and model.is_activation_checkpointing:
+        model.activation_checkpointing_disable()
+    elif batch.recompute and model.supports_gradient_checkpointing and not model.is_activation_checkpointing:
+        model.activation_checkpointing_enable({"use_reentrant": False, "determinism_check": "none"})
+        model.disable_input_require_grads()  # its hooks would pile up, and only the reentrant form needs them
 
     def pad(values: np.ndarray, filler: int) -> Tensor:
         padded = np.full(real.shape, filler)

@@ -29,6 +29,8 @@ def write_report(manifest: Manifest, analysis_rows: int) -> Report:
     bests, scores = best_of_each_target(found), sections.score_tables(manifest, found)
     best, finished = next(iter(bests), None), sum(one.result.seeds == len(one.cell.stages) for one in found)
     summary = [f"{finished} of {len(found)} cells have finished.", *(line for one in bests for line in _summary(one))]
+    if seen := [one.result.test_rows_in_training for one in found if one.result.test_rows_in_training]:
+        summary.append(f"In {len(seen)} cell(s), up to {max(seen):,} test rows are also in the training data.")
     details = answer_type_tables(manifest, found)
     details += filter(None, [sections.gain_table(found), sections.subset_table(found)])
     clusters = next(filter(None, (cluster_table(one.folders[0]) for one in leaders(found))), None)

@@ -23,6 +23,7 @@ class CellResult:
     test_spread: float | None
     """The standard deviation over seeds."""
     test_rows: int | None
+    test_rows_in_training: int
 
     @property
     def figures(self) -> dict[str, Any]:
@@ -32,6 +33,7 @@ class CellResult:
             "test": self.test,
             "test_sd": self.test_spread,
             "test_n": self.test_rows,
+            "test_n_in_training": self.test_rows_in_training,
             "published": self.cell.published,
             "published_in": self.cell.citation,
         }
@@ -53,7 +55,8 @@ def _cell_result(cell: CellRecord, folders: list[StageFolder]) -> CellResult:
     ]
     test, rows = on_target("test"), on_target("test", "n")
     spread = statistics.stdev(test) if len(test) > 1 else None
-    return CellResult(cell, len(results), _mean(dev), _mean(test), spread, rows[0] if rows else None)
+    seen = max((result.get("test_rows_in_training", {}).get(cell.facts["target"], 0) for result in results), default=0)
+    return CellResult(cell, len(results), _mean(dev), _mean(test), spread, rows[0] if rows else None, seen)
 
 
 def _mean(values: list[float]) -> float | None:
@@ -71,6 +74,7 @@ def readable_rows(results: Sequence[CellResult]) -> tuple[list[str], list[list[s
             + (f" ± {result.test_spread:.2f}" if result.test_spread is not None else ""),
             "n": str(result.test_rows or ""),
             "published": figure_text(result.cell.published) + UNLIKE * bool(result.cell.unlike),
+            "also in training": str(result.test_rows_in_training or ""),
             "note": "zero-shot" if result.cell.facts["zero_shot"] else "",
         }
         for result in results

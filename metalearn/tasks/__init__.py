@@ -18,7 +18,7 @@ KINDS = {
     "drop": "metalearn.tasks.drop.number_aware:NumberAwareDrop",
     "drop-span": "metalearn.tasks.drop.span_only:SpanOnlyDrop",
 }
-_KEYS_OF_KINDS = {"drop": "qa_pairs|query_id", "qa": "paragraphs|qas|answers"}
+_KEYS_OF_KINDS = {"drop": "qa_pairs", "qa": "paragraphs|qas|answers"}
 
 
 def register_task_kind(kind: type[TaskKind]) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from metalearn.config.settings import Layout, Lengths
 from metalearn.data.examples import Example
+from metalearn.data.holdout import example_key
 from metalearn.data.store import Encoded, TokenStore
 
 if TYPE_CHECKING:
@@ -78,7 +79,10 @@ class TaskKind(ABC):
         self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths, language: str | None = None
     ) -> Encoded:
         chunks = (examples[start : start + _CHUNK] for start in range(0, len(examples), _CHUNK))
-        return Encoded.joined(self._encode(chunk, tokenizer, lengths, language) for chunk in chunks)
+        encoded = Encoded.joined(self._encode(chunk, tokenizer, lengths, language) for chunk in chunks)
+        keys = {example.row: example_key(example.first, example.second) for example in examples}
+        encoded.arrays["keys"] = np.array([keys[row] for row in encoded.arrays["rows"].tolist()])
+        return encoded
 
     def scores(self, records: Iterable[dict[str, Any]], language: str | None) -> dict[str, Any]:
         """`n`, and each metric in percent."""

@@ -44,7 +44,7 @@ _NO_GOLD = ("", "-", "xx", "hidden")
 
 
 class NLI(TaskKind):
-    name, version, head, metric = "nli", 2, "classifier", "accuracy"
+    name, version, head, metric = "nli", 3, "classifier", "accuracy"
     labels = classes = tuple(spellings[0] for spellings in _SPELLINGS)
 
     def read(self, path: Path, layout: Layout, language: str | None, with_gold: bool = True) -> Iterator[Example]:

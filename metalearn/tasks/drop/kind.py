@@ -37,7 +37,7 @@ class Derived:
 
 
 class DropKind(TaskKind):
-    version, metric, length_setting = 1, "f1", "drop_max_length"
+    version, metric, length_setting = 2, "f1", "drop_max_length"
     classes, has_passages = ANSWER_TYPES, True
 
     @abstractmethod

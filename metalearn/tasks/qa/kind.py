@@ -14,7 +14,7 @@ from metalearn.tasks.qa.windows import PASSAGE, best_windows, tokenise, window_a
 
 
 class QA(SpanKind):
-    name, version, metric, length_setting = "qa", 1, "f1", "qa_max_length"
+    name, version, metric, length_setting = "qa", 2, "f1", "qa_max_length"
     classes = ("answerable", "unanswerable")
 
     def read(self, path: Path, layout: Layout, language: str | None, with_gold: bool = True) -> Iterator[Example]:
