@@ -1,5 +1,6 @@
 """Under torchrun: run every experiment of a JSON file in one world, which saves starting ranks for each."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -19,3 +20,5 @@ if __name__ == "__main__":
             experiment = load_experiment(settings)
             stages = [Preparer(experiment).stage(recipe) for recipe in recipes(experiment, "test")]
             Job(runtime=experiment.runtime(), stages=stages).perform(world, StopRequest())
+            gc.collect()
+            gc.freeze()  # or each stage's collections walk through all of DeepSpeed and transformers again

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -36,7 +37,7 @@ def test_data_check(tmp_path):
 
 def test_data_fetch_lists_every_file():
     files = cli_json("data", "fetch", "sources=demo")["files"]
-    assert len(files) == len([*SAMPLE.glob("*.tsv"), *SAMPLE.glob("*.jsonl")])
+    assert {Path(file["path"]).name for file in files} == {path.name for path in SAMPLE.glob("*.*.*")}
 
 
 @pytest.mark.parametrize(

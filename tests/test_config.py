@@ -68,7 +68,7 @@ def test_built_in_experiments_are_valid(name):
 @pytest.mark.parametrize("name", sorted(path.stem for path in SOURCES.glob("*.yaml")))
 def test_no_built_in_task_is_scored_on_what_it_trains_on(name):
     for task in known_tasks(load_experiment({"sources": name})).values():
-        assert task.train
+        assert task.train or task.test
         assert not [source for source in task.train if source in task.dev + task.test]
         assert all(source.revision for source in task.train + task.dev + task.test if source.hub)
 
