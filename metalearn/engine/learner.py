@@ -1,6 +1,5 @@
 """What a method works with: the training data, an engine, and this rank's part in each batch."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -41,8 +40,8 @@ class Learner:
         kinds: Mapping[str, TaskKind],
         seed: int,
         clusters: np.ndarray | None,
-        micro_batches: int = 1,
-        most_tokens_kept: float = math.inf,
+        micro_batches: int,
+        most_tokens_kept: float,
     ) -> None:
         self.engine, self.mesh, self.corpus, self.kinds, self.seed = engine, engine.mesh, corpus, kinds, seed
         self.clusters = clusters

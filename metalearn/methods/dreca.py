@@ -38,7 +38,7 @@ def embed_pairs(network: Network, batch: Batch) -> Tensor:
     from metalearn.model.transfer import to_device
 
     states, ends = network.states(batch)[-1].float(), batch.lengths.cumsum()
-    starts, owners = ends - batch.lengths, np.repeat(np.arange(len(ends)), batch.lengths)
+    starts, owners = batch.starts, np.repeat(np.arange(len(ends)), batch.lengths)
     is_separator = batch.ids == batch.ids[ends - 1][owners]
     seen = is_separator.cumsum()
     parts = np.where(seen > (seen - is_separator)[starts][owners], 2, 1)
