@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from metalearn.experiments.recipe import recipes
 
 if __name__ == "__main__":
     StageFolder.tidy = lambda _: None  # leaves the checkpoints, for tests that resume them
+    # NCCL refuses two ranks on one GPU unless it takes them for two hosts, which then talk over loopback.
+    os.environ |= {"NCCL_HOSTID": os.environ["RANK"], "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     with joined_world() as world:
         for settings in json.loads(Path(sys.argv[1]).read_text()):
             experiment = load_experiment(settings)

@@ -1,11 +1,11 @@
 """Other routes to the same result: accumulation, recomputation and the GPU's kernels. They use any GPU."""
 
-import copy
 import itertools
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
 from torch.overrides import TorchFunctionMode
 
 import metalearn
@@ -17,14 +17,17 @@ from metalearn.errors import UserError
 from metalearn.experiments.prepare import Preparer
 from metalearn.experiments.recipe import recipes
 from metalearn.experiments.training import assemble
-from metalearn.model import bucketed, packed, varlen
+from metalearn.model import bucketed, graphs, packed, varlen
+from metalearn.model.attention import positions_in_sequence
 from metalearn.model.network import Network
 from metalearn.model.stock import load_stock
 from tests.helpers import AUXILIARY, OPTIMISER, assert_same_weights, metrics, weights
-from tests.test_model import LABELS
+from tests.test_model import LABELS, SEQUENCES
 from tests.test_model import packed as batch_of
 
 GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 METHODS = {
     "supervised": {"tasks": ["drop-en", "nli-en", "qa-fa"], "batch_size": 7},
     "reptile": {"tasks": ["drop-en", "nli-en", "qa-fa"], "method": "reptile", "shot": 2, "temperature": 99},
@@ -118,7 +121,8 @@ class NoReading(TorchFunctionMode):
 @pytest.mark.parametrize("method", METHODS)
 def test_a_step_never_waits_for_the_device(base, method_of, method):
     method = method_of(settings_for(base, method))
-    method.take_step(0)
+    for step in range(3):  # capturing a new shape does wait
+        method.take_step(step)
     if GPU:
         torch.cuda.set_sync_debug_mode("error")
     try:
@@ -134,55 +138,119 @@ def test_a_step_never_waits_for_the_device(base, method_of, method):
 
 @pytest.mark.parametrize("method", ["supervised", "protonet"])
 def test_the_next_batch_is_staged_before_its_step(base, method_of, method, monkeypatch):
-    method = method_of(settings_for(base, method))
+    method = method_of(settings_for(base, method) | {"kernels": "packed"})
     method.take_step(0)
-    monkeypatch.setattr(packed, "_stage", None)
+    monkeypatch.setattr(packed, "stage", None)
     method.step(1)
     with pytest.raises(TypeError):
         method.step(2)
 
 
-def attention_by_sequence(query, key, value, query_edges, key_edges, *_):
-    """What FlashAttention's kernel computes, for a CPU."""
-    spans = zip(itertools.pairwise(query_edges.tolist()), itertools.pairwise(key_edges.tolist()), strict=True)
+def attention_by_sequence(by_head, edges, _longest, _dropout, scale):
+    """What the kernels for variable lengths compute, for a CPU."""
+    (query, key, value), attend = by_head, torch.nn.functional.scaled_dot_product_attention
+    spans = zip(*(itertools.pairwise(one.tolist()) for one in edges), strict=True)
     parts = [(query[slice(*own)], key[slice(*others)], value[slice(*others)]) for own, others in spans]
-    attend = torch.nn.functional.scaled_dot_product_attention
-    return [torch.cat([attend(*(one.transpose(0, 1) for one in part)).transpose(0, 1) for part in parts])]
+    return torch.cat([attend(*(one.transpose(0, 1) for one in part), scale=scale).transpose(0, 1) for part in parts])
 
 
-@pytest.mark.parametrize("kernels", ["varlen", "compiled", *["graphs"] * GPU])
-def test_other_kernels_give_the_packed_outputs_and_gradients(tiny, monkeypatch, kernels):
-    stock, device = load_stock(tiny(), LABELS, 0.0, seed=0, heads=["span"]), "cuda" if GPU else "cpu"
-    dtype, tolerance = (torch.bfloat16, 0.05) if GPU and kernels == "varlen" else (torch.float32, 1e-4)
-    if GPU and kernels == "varlen":  # the kernel needs a head's size to be a multiple of 8
-        stock.config.update({"hidden_size": 48})
-        stock = type(stock)(stock.config)
-        stock.qa_outputs = torch.nn.Linear(48, 2)
+def network_with(tiny, kernels, dtype=torch.float32, dropout=0.0):
+    network = Network(load_stock(tiny(), LABELS, dropout, seed=0, heads=["span"]), np.arange(31))
+    network.kernels = kernels
+    return network.to(DEVICE, dtype).train()
+
+
+def random_batch(random, lengths):
+    return batch_of([random.integers(31, size=length) for length in lengths])
+
+
+def outputs_and_gradients(network, head, *batches):
+    outputs = [network(batch, head) for batch in batches]
+    loss = sum(embeddings.square().mean() + logits.clamp(min=-9).mean() for embeddings, logits in outputs)
+    gradients = torch.autograd.grad(loss, list(network.parameters()), materialize_grads=True)
+    return [logits for _, logits in outputs], torch.cat([gradient.flatten() for gradient in gradients]).float()
+
+
+@pytest.mark.parametrize(
+    ("kernels", "dtype"),
+    [("varlen", "float32"), ("compiled", "float32")]
+    + [("graphs", "float32"), ("varlen", "bfloat16"), ("graphs", "bfloat16")] * GPU,
+)
+def test_other_kernels_give_the_packed_outputs_and_gradients(tiny, monkeypatch, kernels, dtype):
     if not GPU:
-        monkeypatch.setattr(varlen, "flash_attention", attention_by_sequence)
+        monkeypatch.setattr(varlen, "fused_attention", attention_by_sequence)
         whole_graph = torch.compile(bucketed._encode, backend="aot_eager", fullgraph=True)
-        monkeypatch.setattr(bucketed, "_compiled", lambda _: whole_graph)
-    ours, theirs = (Network(copy.deepcopy(stock), np.arange(31)).to(device, dtype).train() for _ in range(2))
-    ours.kernels, random = kernels, np.random.default_rng(0)
-    for head in ("classifier", "span") * 2:  # a graph is replayed from its third call on
-        batch, results = (
-            batch_of([random.integers(31, size=length) for length in random.permutation([30, 3, 19, 9])]),
-            [],
-        )
-        for network in (ours, theirs):
-            embeddings, logits = network(batch, head)
-            loss = embeddings.square().mean() + logits.clamp(min=-9).mean()
-            gradients = torch.autograd.grad(loss, list(network.parameters()), materialize_grads=True)
-            results.append((logits, torch.cat([gradient.flatten() for gradient in gradients])))
+        monkeypatch.setattr(bucketed, "_compiled", lambda: whole_graph)
+    ours, theirs = network_with(tiny, kernels, getattr(torch, dtype)), network_with(tiny, "packed")
+    random, tolerance = np.random.default_rng(0), 1e-4 if dtype == "float32" else 0.1
+    shapes = [[30, 3, 19, 9], [9, 19, 3, 30], *[[200, 1, 140], [20, 10, 14, 15]] * (kernels != "compiled")]
+    for lengths, head in itertools.product(shapes, ("classifier", "span")):
+        batch = random_batch(random, lengths)
+        results = (outputs_and_gradients(network, head, batch) for network in (ours, theirs))
         torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
 
 
-def test_the_call_to_flash_attention_fits_its_schema_and_has_a_gradient():
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(sequences=SEQUENCES)
+def test_filling_a_batch_up_for_a_graph_changes_nothing(tiny, sequences):
+    network, batch = network_with(tiny, "packed"), batch_of(sequences)
+    filled = graphs.filled_up(batch, 1)
+    assert len(filled.ids) == filled.lengths.sum() and len(filled.ids) % 64 == 0 and filled.lengths.min() > 0
+    torch.testing.assert_close(network(filled)[1][: len(sequences)], network(batch)[1], atol=1e-5, rtol=0)
+
+
+@needs_gpu
+def test_two_passes_before_one_backward_do_not_share_a_graph(tiny):
+    random, networks = np.random.default_rng(0), [network_with(tiny, kernels) for kernels in ("graphs", "packed")]
+    batches = [random_batch(random, lengths) for lengths in ([9, 20], [20, 9], [90, 20])]
+    networks[0](batches[0])  # and one that is dropped holds none back
+    assert not networks[0]._graphed.awaiting_backward
+    results = (outputs_and_gradients(network, "classifier", *batches) for network in networks)
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_dropout_in_a_graph_follows_the_seed_alone(tiny, monkeypatch, dtype):
+    batch = random_batch(np.random.default_rng(0), [30, 3, 19])
+
+    def seeded(network, seed):
+        torch.manual_seed(seed)
+        return outputs_and_gradients(network, "classifier", batch)
+
+    network = network_with(tiny, "graphs", dtype, dropout=0.3)
+    at_capture, other, replayed = (seeded(network, seed) for seed in (1, 2, 1))
+    monkeypatch.setattr(graphs, "_SHARE_OF_MEMORY", 0)
+    with_no_room = network_with(tiny, "graphs", dtype, dropout=0.3)
+    torch.testing.assert_close(replayed, at_capture)
+    torch.testing.assert_close(seeded(with_no_room, 1), at_capture)
+    assert not with_no_room._graphed._captures and not torch.allclose(other[1], at_capture[1], atol=0.01)
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("first_only", [False, True])
+def test_attention_drops_at_its_rate_and_its_gradient_has_the_same_mask(dtype, first_only):
+    """With equal scores and one-hot values, the context is the mask. The gradient then shows the mask too."""
+    lengths = np.array([64, 7, 50, 33] * 8)
+    attend = varlen.plan_varlen(lengths, 4, torch.device(DEVICE))[first_only]
+    value = torch.eye(64, device=DEVICE, dtype=dtype)[positions_in_sequence(lengths)].repeat(1, 4).requires_grad_()
+    query = torch.zeros_like(value[: len(lengths) if first_only else None])
+    context = attend(query, torch.zeros_like(value), value, torch.nn.Dropout(0.25))
+    queries = np.ones_like(lengths) if first_only else lengths
+    assert (context > 0).sum().item() / (4 * queries @ lengths) == pytest.approx(0.75, abs=0.03)
+    (gradient,) = torch.autograd.grad(context.sum(), value)
+    by_sequence = zip(context.split(queries.tolist()), gradient.split(lengths.tolist()), strict=True)
+    for weights_used, weights_in_gradient in by_sequence:
+        expected = weights_used.float().sum(0).view(4, 64)[:, : len(weights_in_gradient)]
+        torch.testing.assert_close(weights_in_gradient[:, ::64].T.float(), expected, atol=0, rtol=0.02)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_call_to_each_attention_kernel_fits_its_schema_and_has_a_gradient(dtype):
     plans = varlen.plan_varlen(np.array([5, 2, 9]), 4, torch.device("meta"))
     for attend, queries in zip(plans, (16, 3), strict=True):
-        query, key = (
-            torch.empty(n, 64, device="meta", dtype=torch.bfloat16, requires_grad=True) for n in (queries, 16)
-        )
+        query, key = (torch.empty(n, 64, device="meta", dtype=dtype, requires_grad=True) for n in (queries, 16))
         context = attend(query, key, key, torch.nn.Dropout(0.1))
         assert context.shape == query.shape and context.grad_fn is not None
 
@@ -196,8 +264,7 @@ def test_buckets_are_few_and_waste_little():
     ("method", "changes", "message"),
     [
         ("supervised", {"kernels": "compiled", "parallel": {"ranks": 2}}, "cannot run under ZeRO"),
-        ("maml", {"kernels": "graphs"}, "needs kernels=packed"),
-        ("supervised", {"kernels": "varlen"}, "needs a GPU and bf16"),
+        *[("supervised", {"kernels": kernels}, "needs an NVIDIA GPU") for kernels in ("varlen", "graphs") if not GPU],
     ],
 )
 def test_kernels_that_cannot_work_are_refused(base, method_of, method, changes, message):

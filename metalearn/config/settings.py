@@ -46,7 +46,7 @@ TaskNames = Annotated[Names, AfterValidator(lambda names: sorted(set(names)))]
 TaskName = Annotated[str, Field(pattern=r"^\w[\w.+ -]*$")]
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-Kernels = Literal["packed", "varlen", "compiled", "graphs"]
+Kernels = Literal["auto", "packed", "varlen", "compiled", "graphs"]
 
 
 class Settings(BaseModel):
@@ -259,8 +259,8 @@ class Runtime(Settings):
     """A folder whose files stand in for downloads. The default is $METALEARN_DATA."""
     parallel: Parallel = Parallel()
     memory: Memory = Memory()
-    kernels: Kernels = "packed"
-    """How training runs the encoder: packed; varlen, with FlashAttention; compiled; or graphs, as CUDA graphs."""
+    kernels: Kernels = "auto"
+    """How the encoder runs: packed, varlen, graphs or compiled. auto is the fastest for the device and layout."""
     checkpoint: Checkpointing = Checkpointing()
     wandb: Wandb = Field(default_factory=Wandb)
 

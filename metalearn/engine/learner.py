@@ -46,7 +46,11 @@ class Learner:
         self.engine, self.mesh, self.corpus, self.kinds, self.seed = engine, engine.mesh, corpus, kinds, seed
         self.clusters = clusters
         """With DReCa, each example's cluster within its label, or -1 if its task is not clustered."""
-        self._loss_totals = torch.zeros(2, len(corpus.names), device=self.mesh.world.device)
+        device = self.mesh.world.device
+        self._dropout = (
+            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        )
+        self._loss_totals = torch.zeros(2, len(corpus.names), device=device)
         self._pairs = self._tokens = 0
         self._micro_batches, self._most_tokens_kept = micro_batches, most_tokens_kept
         self._expected: dict[bytes, tuple[np.ndarray, Batch]] = {}
@@ -68,7 +72,7 @@ class Learner:
             self._pairs += len(places)
             self._tokens += len(batch.ids)
         kind = self.kind_of(examples[0])
-        torch.manual_seed(self.random(Purpose.DROPOUT, *position, self.mesh.shard).integers(2**62))
+        self._dropout.manual_seed(int(self.random(Purpose.DROPOUT, *position, self.mesh.shard).integers(2**62)))
         if through:  # a second computation would not have the weights that stood in for the model's
             embeddings, logits = through(replace(batch, recompute=False), kind.head)
         else:

@@ -59,7 +59,12 @@ class PlainEngine(Engine):
     def forward_with(self, weights: Mapping[str, Tensor], batch: Batch, head: str) -> tuple[Tensor, Tensor]:
         """A forward pass under other fp32 weights, through which gradients reach them."""
         working = {f"stock.{name}": weight.to(self._working[0].dtype) for name, weight in weights.items()}
-        return torch.func.functional_call(self.network, working, (batch, head))
+        # A graph would use the model's own weights, and the kernels for variable lengths have no second derivative.
+        kernels, self.network.kernels = self.network.kernels, "packed"
+        try:
+            return torch.func.functional_call(self.network, working, (batch, head))
+        finally:
+            self.network.kernels = kernels
 
     def use_moments(self, moments: Moments) -> None:
         self._moments = moments

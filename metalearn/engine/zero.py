@@ -54,6 +54,9 @@ class ZeroEngine(Engine):
             group["lr"] = lr * group["lr_factor"]
         with self._optimizer.register_step_pre_hook(pass_over_other_heads):
             self._backward(loss, last=True)
+        if self._zero.overflow:  # DeepSpeed skips a step whose gradient is not finite. As in plain torch, it must show
+            for weights, *_ in self.changing():
+                weights.fill_(torch.nan)
 
     def accumulate(self, loss: Tensor) -> None:
         self._backward(loss, last=False)

@@ -36,6 +36,7 @@ def record_start(stage: Stage, training: Training, first_step: int, folder: Path
         "groups": mesh.groups,
         "shards": mesh.shards,
         "engine": type(training.method.engine).__name__,
+        "kernels": training.method.engine.network.kernels,
         "slurm_job": os.environ.get("SLURM_JOB_ID"),
     }
     files = {task: {name: split.files for name, split in splits.items()} for task, splits in stage.data.items()}

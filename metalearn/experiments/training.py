@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from metalearn.config.settings import Kernels, Runtime
+from metalearn.config.settings import Runtime
 from metalearn.engine.base import Engine
 from metalearn.engine.learner import Learner
 from metalearn.engine.memory import most_tokens_kept
@@ -19,10 +19,10 @@ from metalearn.engine.plain import PlainEngine
 from metalearn.engine.scoring import Scorer
 from metalearn.engine.world import World, resolve_precision
 from metalearn.engine.zero import ZeroEngine
-from metalearn.errors import UserError
 from metalearn.experiments.folders import StageFolder
 from metalearn.experiments.stage import Stage
 from metalearn.methods import method_class
+from metalearn.model.kernels import choose_kernels
 from metalearn.model.network import Network
 from metalearn.model.stock import load_stock
 from metalearn.tasks.nli import NLI
@@ -45,6 +45,7 @@ def starting_network(stage: Stage, runtime: Runtime, world: World) -> tuple[Netw
     recipe = stage.recipe
     tokens = np.unique(np.concatenate([stage.store(task, split).arrays["vocabulary"] for task, split in recipe.splits]))
     network = Network(starting_model(stage, runtime), tokens).train()
+    network.kernels = runtime.kernels
     return network, Scorer(network.skeleton(), world, resolve_precision(recipe.precision, world))
 
 
@@ -56,7 +57,7 @@ def assemble(stage: Stage, runtime: Runtime, world: World, clusters: np.ndarray 
     network, scorer = starting_network(stage, runtime, world)
     dtype = scorer.dtype
     mesh = Mesh(world, runtime.parallel.shards if method.deals_tasks(settings) else world.size)
-    network.kernels = _usable_kernels(runtime, world, dtype)
+    network.kernels = choose_kernels(runtime.kernels, world.device, dtype, mesh.shards)
     engine: Engine
     if mesh.shards == 1:
         engine = PlainEngine(network, mesh, settings, dtype)
@@ -69,9 +70,3 @@ def assemble(stage: Stage, runtime: Runtime, world: World, clusters: np.ndarray 
     learner = Learner(engine, corpus, recipe.kinds, recipe.seed, clusters, runtime.memory.micro_batches, kept)
     yield Training(method(settings, learner), scorer, dtype)
     engine.close()
-
-
-def _usable_kernels(runtime: Runtime, world: World, dtype: torch.dtype) -> Kernels:
-    if runtime.kernels == "varlen" and (world.device.type, dtype) != ("cuda", torch.bfloat16):
-        raise UserError("kernels=varlen needs a GPU and bf16")
-    return runtime.kernels

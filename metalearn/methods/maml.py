@@ -62,8 +62,6 @@ class Maml(Episodic[MamlSettings]):
 
     @classmethod
     def check_layout(cls, settings: MamlSettings, runtime: Runtime) -> None:
-        if runtime.kernels != "packed":
-            raise UserError(f"{settings.method} differentiates through its own weights, and needs kernels=packed")
         if runtime.parallel.shards > 1:
             raise UserError(
                 f"{settings.method} adapts whole weights on each rank, which ZeRO cannot shard. Set parallel.shards=1"

@@ -23,8 +23,8 @@ def bucket(count: int) -> int:
     return -(-count // step) * step
 
 
-def bucketed_states(encoder: Any, batch: Batch, graphs: bool) -> Tensor:
-    """The last layer's states, end to end. With `graphs`, each shape is captured as a CUDA graph."""
+def bucketed_states(encoder: Any, batch: Batch) -> Tensor:
+    """The last layer's states, end to end."""
     width = _WIDTH_STEP * bucket(-(-int(batch.lengths.max()) // _WIDTH_STEP))
     bins, offsets, _ = first_fit(batch.lengths, width)
     owners = np.repeat(np.arange(len(bins)), batch.lengths)
@@ -32,15 +32,13 @@ def bucketed_states(encoder: Any, batch: Batch, graphs: bool) -> Tensor:
     binned = np.zeros((4, bucket(int(bins.max()) + 1) * width), np.int64)
     binned[0] = padding_token(encoder.config)
     binned[:, places] = *token_inputs(encoder.config, batch), owners + 1
-    if graphs:
-        torch.compiler.cudagraph_mark_step_begin()
-    states = _compiled(graphs)(encoder, to_device(binned.reshape(4, -1, width), encoder.device))
+    states = _compiled()(encoder, to_device(binned.reshape(4, -1, width), encoder.device))
     return states.index_select(0, to_device(places, states.device))
 
 
 @functools.cache
-def _compiled(graphs: bool) -> Callable[[Any, Tensor], Tensor]:
-    return torch.compile(_encode, mode="reduce-overhead" if graphs else None)
+def _compiled() -> Callable[[Any, Tensor], Tensor]:
+    return torch.compile(_encode)
 
 
 def _encode(encoder: Any, binned: Tensor) -> Tensor:

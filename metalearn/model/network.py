@@ -1,6 +1,7 @@
 """The model that is trained: a stock classifier, run by the fastest route that gives its results."""
 
 import copy
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,8 @@ from metalearn.data.corpus import Batch
 from metalearn.errors import UserError
 from metalearn.model.bucketed import bucketed_states
 from metalearn.model.dropout import replace_dropout
+from metalearn.model.graphs import GraphedEncoder
+from metalearn.model.kernels import choose_kernels
 from metalearn.model.packed import can_pack, classify_first_tokens, packed_states, stage_ahead
 from metalearn.model.padded import classify_padded, pad_tokens, padded_states, padding_token
 from metalearn.model.prepacked import prepack
@@ -29,7 +32,8 @@ class Network(nn.Module):
         """Takes over `stock`, keeping of its vocabulary only `tokens` if they are given."""
         super().__init__()
         self.stock = stock
-        self.kernels: Kernels = "packed"
+        self.kernels: Kernels = "auto"
+        """Until a device decides what that means, it runs as packed."""
         self.output_layer = output_layer_name(stock)
         replace_dropout(stock)
         embedding = stock.get_input_embeddings()
@@ -70,10 +74,18 @@ class Network(nn.Module):
         encoder = self.stock.base_model
         if not can_pack(self.stock.config):
             return padded_states(encoder, batch)[-1]
-        if self.kernels in ("compiled", "graphs") and not batch.recompute:
-            states = bucketed_states(encoder, batch, self.kernels == "graphs")
+        whole_training_pass = self.training and torch.is_grad_enabled() and not batch.recompute
+        if self.kernels == "graphs" and whole_training_pass:
+            return self._graphed(batch, first_only)
+        if self.kernels == "compiled" and whole_training_pass:
+            states = bucketed_states(encoder, batch)
             return states[to_device(batch.starts, states.device)] if first_only else states
-        return packed_states(encoder, batch, first_only, self.kernels == "varlen")[-1]
+        return packed_states(encoder, batch, first_only, self.kernels in ("varlen", "graphs"))[-1]
+
+    @functools.cached_property
+    def _graphed(self) -> GraphedEncoder:
+        """Made at the first pass, by when an engine has put the weights where they stay."""
+        return GraphedEncoder(self.stock.base_model)
 
     def head_of(self, parameter: str) -> str | None:
         """The head that alone uses a parameter. None if every step uses it."""
@@ -94,6 +106,7 @@ class Network(nn.Module):
     def with_weights(self, weights: Weights, dtype: torch.dtype, device: torch.device) -> "Network":
         """A copy that holds `weights`, for scoring."""
         network = self._copy({name: weight.to(device, dtype) for name, weight in weights.items()}).to(device).eval()
+        network.kernels = choose_kernels(self.kernels, device, dtype)
         if (device.type, dtype) == ("cpu", torch.bfloat16) and can_pack(self.stock.config):
             prepack(network.stock.base_model)
         return network

@@ -33,10 +33,10 @@ _AHEAD: weakref.WeakKeyDictionary[Batch, Staged] = weakref.WeakKeyDictionary()
 
 
 def stage_ahead(encoder: Any, batch: Batch, varlen: bool) -> None:
-    _AHEAD[batch] = _stage(encoder, batch, varlen)
+    _AHEAD[batch] = stage(encoder, batch, varlen)
 
 
-def _stage(encoder: Any, batch: Batch, varlen: bool) -> Staged:
+def stage(encoder: Any, batch: Batch, varlen: bool) -> Staged:
     heads, device = encoder.config.num_attention_heads, encoder.device
     inputs = tuple(to_device(array, device) for array in token_inputs(encoder.config, batch))
     plans = (
@@ -48,8 +48,11 @@ def _stage(encoder: Any, batch: Batch, varlen: bool) -> Staged:
 
 
 def packed_states(encoder: Any, batch: Batch, first_only: bool = False, varlen: bool = False) -> list[Tensor]:
+    return run_layers(encoder, _AHEAD.pop(batch, None) or stage(encoder, batch, varlen), first_only, batch.recompute)
+
+
+def run_layers(encoder: Any, staged: Staged, first_only: bool, recompute: bool = False) -> list[Tensor]:
     """With `first_only`, the last layer computes nothing but each sequence's first token."""
-    staged = _AHEAD.pop(batch, None) or _stage(encoder, batch, varlen)
     layers, outputs = encoder.encoder.layer, [embed(encoder, *staged.inputs)]
     for layer in layers:
         states = outputs[-1]
@@ -57,9 +60,9 @@ def packed_states(encoder: Any, batch: Batch, first_only: bool = False, varlen: 
         arguments = (
             layer,
             states,
-            *((states[staged.firsts], staged.from_first) if short else (states, staged.from_all)),
+            *((states.index_select(0, staged.firsts), staged.from_first) if short else (states, staged.from_all)),
         )
-        if batch.recompute:
+        if recompute:
             # ZeRO 3 frees weights as it goes, which the check would take for another computation.
             outputs.append(checkpoint(run_layer, *arguments, use_reentrant=False, determinism_check="none"))
         else:

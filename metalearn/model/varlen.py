@@ -1,4 +1,4 @@
-"""Attention on tokens laid end to end, by FlashAttention's kernel for variable lengths. It needs CUDA and bf16."""
+"""Attention on tokens laid end to end, by CUDA's kernels for variable lengths."""
 
 from dataclasses import dataclass
 
@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from metalearn.model.transfer import to_device
 
-# torch's public varlen_attn calls this too, but has no dropout.
-flash_attention = torch.ops.aten._flash_attention_forward
+_HEAD_ALIGNMENT = 8
+_LENGTH_STEP = 128  # the kernels need only a bound on the lengths, and a CUDA graph needs one that seldom changes
 
 
 @dataclass(frozen=True)
@@ -20,15 +20,32 @@ class VarlenAttention:
     heads: int
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: nn.Dropout) -> Tensor:
-        by_head = (tokens.unflatten(1, (self.heads, -1)) for tokens in (query, key, value))
-        rate, causal, debug = dropout.p if dropout.training else 0.0, False, False
-        return flash_attention(*by_head, *self.edges, *self.longest, rate, causal, debug)[0].flatten(1)
+        size = query.shape[1] // self.heads
+        by_head = [tokens.unflatten(1, (self.heads, size)) for tokens in (query, key, value)]
+        if missing := -size % _HEAD_ALIGNMENT:
+            by_head = [nn.functional.pad(tokens, (0, missing)) for tokens in by_head]
+        context = fused_attention(by_head, self.edges, self.longest, dropout.p * dropout.training, size**-0.5)
+        return (context[..., :size] if missing else context).flatten(1)
+
+
+def fused_attention(
+    by_head: list[Tensor], edges: tuple[Tensor, Tensor], longest: tuple[int, int], dropout: float, scale: float
+) -> Tensor:
+    """torch's public varlen_attn has neither dropout nor fp32, so this calls the kernels as its nested tensors do."""
+    if by_head[0].dtype == torch.bfloat16:
+        causal = debug = False
+        return torch.ops.aten._flash_attention_forward(*by_head, *edges, *longest, dropout, causal, debug, scale=scale)[
+            0
+        ]
+    batched, bias, mask_type, for_backward = (tokens[None] for tokens in by_head), None, 0, True
+    return torch.ops.aten._efficient_attention_forward(
+        *batched, bias, *edges, *longest, dropout, mask_type, for_backward, scale=scale
+    )[0][0]
 
 
 def plan_varlen(lengths: np.ndarray, heads: int, device: torch.device) -> tuple[VarlenAttention, VarlenAttention]:
     """Attention from every token, and from each sequence's first token alone."""
     every, first = (to_device(np.cumsum([0, *sizes], dtype=np.int32), device) for sizes in (lengths, 0 * lengths + 1))
-    longest = int(lengths.max())
-    return VarlenAttention((every, every), (longest, longest), heads), VarlenAttention(
-        (first, every), (1, longest), heads
-    )
+    longest = -(-int(lengths.max()) // _LENGTH_STEP) * _LENGTH_STEP
+    from_all = VarlenAttention((every, every), (longest, longest), heads)
+    return from_all, VarlenAttention((first, every), (1, longest), heads)
