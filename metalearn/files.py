@@ -11,8 +11,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from metalearn.errors import UserError
 
 _WORTH_REMEMBERING = 64 * 2**20
@@ -52,8 +50,9 @@ def publishing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = _scratch_name(path)
     try:
-        yield scratch
-        flush(scratch)
+        with naming(path):
+            yield scratch
+            flush(scratch)
         try:
             scratch.replace(path)
         except OSError as error:
@@ -61,6 +60,23 @@ def publishing(path: Path) -> Iterator[Path]:
                 raise
     finally:
         remove(scratch)
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A write that fails, as on a full disk, does not say to which file."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename:
+            raise
+        raise OSError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def remove_scratch(folder: Path) -> None:
+    """What killed processes left. No other process may be writing there."""
+    for path in list(folder.rglob(".????????.*")):
+        remove(path)
 
 
 def _scratch_name(path: Path) -> Path:
@@ -74,15 +90,6 @@ def remove(path: Path) -> None:
             shutil.rmtree(path.rename(_scratch_name(path)))
     else:
         path.unlink(missing_ok=True)
-
-
-def is_held(lock: Path) -> bool:
-    """Whether a living process holds this FileLock."""
-    try:
-        with FileLock(lock, blocking=False):
-            return False
-    except Timeout:
-        return True
 
 
 def refuse_to_overwrite(source: Path, output: Path | None) -> None:

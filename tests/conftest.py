@@ -1,9 +1,15 @@
 import functools
 import os
+import shutil
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
+from metalearn.process import tune_process
+
+tune_process()
 # Set before torch or wandb is imported, and inherited by every process that a test starts.
 os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}
 # Only tests that ask for the public data may see it. It is kept under another name for pytest's own workers.
@@ -40,3 +46,25 @@ def real_data():
     if not REAL_DATA:
         pytest.skip("set METALEARN_DATA to a folder with the public data sets (see docs/data.md)")
     return Path(REAL_DATA)
+
+
+@pytest.fixture
+def server(tmp_path):
+    """A loopback server with one file of the sample: its address, and the requests that it has had."""
+    from tests.tiny import SAMPLE
+
+    requests, served = [], tmp_path / "served"
+    served.mkdir()
+    shutil.copy(SAMPLE / "en.dev.tsv", served)
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            requests.append(self.path)
+
+        def copyfile(self, source, output):
+            output.write(source.read(100 if "cut" in self.path else -1))
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=served)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield f"http://127.0.0.1:{server.server_port}", requests
+        server.shutdown()

@@ -61,6 +61,12 @@ def assert_same_weights(actual, expected, tolerance=0.0):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
 
+def assert_identical(actual, expected):
+    assert_same_weights(weights(actual), weights(expected))
+    assert metrics(actual) == metrics(expected)
+    assert (actual["scores"], actual["best_step"]) == (expected["scores"], expected["best_step"])
+
+
 def wait_for(condition, seconds=180, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (value := condition()):

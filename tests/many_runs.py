@@ -13,8 +13,10 @@ from metalearn.engine.world import joined_world
 from metalearn.experiments.folders import StageFolder
 from metalearn.experiments.prepare import Preparer
 from metalearn.experiments.recipe import recipes
+from metalearn.process import tune_process
 
 if __name__ == "__main__":
+    tune_process()
     StageFolder.tidy = lambda _: None  # leaves the checkpoints, for tests that resume them
     # NCCL refuses two ranks on one GPU unless it takes them for two hosts, which then talk over loopback.
     os.environ |= {"NCCL_HOSTID": os.environ["RANK"], "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}

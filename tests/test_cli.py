@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import metalearn
 from metalearn.cli import app
 from tests.helpers import COMMAND, cli, cli_json, write_config
 from tests.tiny import SAMPLE
@@ -69,3 +70,14 @@ def test_test_rows_that_were_trained_on_are_counted_in_the_result_and_the_report
     assert "3 of nli-fa's test rows are also in the training data" in cli("grid", config).stderr
     assert [stage["test_rows_in_training"] for stage in cli_json("run", config)["stages"]] == [{"nli-fa": 3}] * 2
     assert "up to 3 test rows are also in the training data" in cli("report", config, "--rows=0").stdout
+
+
+@pytest.mark.parametrize(("copied", "zero_shot"), [(1, True), (30, False)])
+def test_target_rows_under_another_name_are_not_zero_shot(base, tmp_path, copied, zero_shot):
+    english, persian = ((SAMPLE / f"{code}.train.tsv").read_bytes().splitlines(True) for code in ("en", "fa"))
+    (tmp_path / "mixed.tsv").write_bytes(b"".join(english + persian[1 : 1 + copied]))
+    tasks = {"mixed": {"language": "en", "train": "mixed.tsv"}}
+    config = write_config(tmp_path / "mix.yaml", base | {"tasks": tasks, "train": {"tasks": ["mixed"], "steps": 0}})
+    assert metalearn.run(config)["stages"][0]["zero_shot"] == zero_shot
+    assert f"mixed holds {copied} rows of nli-fa" in cli("grid", config).stderr
+    assert ("zero-shot" in Path(base["out"], "grids/mix/results.md").read_text()) == zero_shot

@@ -1,8 +1,10 @@
 """Kills, signals and damage, through the command line."""
 
+import json
 import os
-import signal
+import random
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -10,20 +12,9 @@ import pytest
 
 import metalearn
 from metalearn.engine.loop import Loop
-from metalearn.errors import EXIT_INTERRUPTED, UserError
-from tests.helpers import (
-    AUXILIARY,
-    COMMAND,
-    assert_same_weights,
-    cli_json,
-    metrics,
-    starts,
-    wait_for,
-    weights,
-    write_config,
-)
-
-REPTILE = {"method": "reptile", "shot": 2, "queue": 2, "adam_state": "keep", "outer_momentum": 0.5}
+from metalearn.errors import UserError
+from tests import kills
+from tests.helpers import AUXILIARY, COMMAND, ROOT, assert_identical, starts, wait_for, write_config
 
 
 @pytest.fixture
@@ -33,62 +24,75 @@ def lifelike(base):
     return base | {"precision": "bf16", "dropout": 0.1, "train": train, "checkpoint": {"steps": 4}}
 
 
-def start_and_wait_for_checkpoint(config, out, after=0):
-    process = subprocess.Popen([*COMMAND, "run", config], stderr=subprocess.PIPE, text=True)
-
-    def saved():
-        assert process.poll() is None, process.stderr.read()
-        return any(int(path.name[5:]) > after for path in Path(out).glob("*.partial/checkpoints/step-*"))
-
-    wait_for(saved)
-    return process, psutil.Process(process.pid).children()
+def test_a_run_survives_kills_in_every_phase(tiny, tmp_path):
+    """The quick form. `python -m tests.kills` is the long one."""
+    survived = kills.trial(tiny(), tmp_path, "reptile", ranks=2, random=random.Random(0), phases=kills.PHASES)
+    assert [kill.phase for kill in survived] == list(kills.PHASES)
 
 
-def last_checkpoint(out):
-    return max(int(path.name[5:]) for path in Path(out).glob("*.partial/checkpoints/step-*"))
-
-
-def assert_identical(actual, expected):
-    assert_same_weights(weights(actual), weights(expected))
-    assert metrics(actual) == metrics(expected)
-    assert (actual["scores"], actual["best_step"]) == (expected["scores"], expected["best_step"])
-
-
-def test_sigkill_then_the_same_command_gives_bit_identical_weights(lifelike, tmp_path):
-    lifelike["train"] |= REPTILE | {"steps": 40}
-    config = write_config(tmp_path / "run.yaml", lifelike)
-    process, _ = start_and_wait_for_checkpoint(config, lifelike["out"])
-    process.kill()
-    process.communicate()
-    (resumed,) = metalearn.run(config)["stages"]
-    assert 0 < starts(resumed)[1]["step"] < 40
-    assert_identical(resumed, metalearn.run(config, {"out": tmp_path / "calm"})["stages"][0])
-
-
-def test_two_ranks_survive_a_killed_rank_a_killed_launcher_and_ctrl_c(lifelike, tmp_path):
-    lifelike["train"] |= REPTILE | {"steps": 80, "eval_every": 10}
-    config, out = write_config(tmp_path / "run.yaml", lifelike | {"parallel": {"ranks": 2}}), lifelike["out"]
-
-    process, ranks = start_and_wait_for_checkpoint(config, out)
-    ranks[1].kill()
-    assert "was killed by SIGKILL" in process.communicate(timeout=60)[1]
-    assert process.returncode == 1
+def test_a_hung_rank_fails_the_run_and_listens_on_loopback_alone(lifelike, tmp_path):
+    lifelike["train"] |= kills.METHODS["reptile"] | {"steps": 10**6}
+    config = write_config(tmp_path / "run.yaml", lifelike | {"parallel": {"ranks": 2, "timeout_minutes": 0.2}})
+    with subprocess.Popen([*COMMAND, "run", config], stderr=subprocess.PIPE, text=True) as launcher:
+        wait_for(lambda: list(Path(lifelike["out"]).glob("*.partial/checkpoints/step-*")))
+        ranks = psutil.Process(launcher.pid).children()
+        sockets = [one for process in (ranks[0].parent(), *ranks) for one in process.net_connections()]
+        ranks[1].suspend()
+        messages = launcher.communicate(timeout=90)[1]
+    assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
+    assert launcher.returncode == 1 and "which seems to hang" in messages and "Traceback" not in messages
     assert not psutil.wait_procs(ranks, timeout=20)[1]
 
-    process, ranks = start_and_wait_for_checkpoint(config, out, after=last_checkpoint(out))
-    process.kill()
-    process.communicate(timeout=60)  # returns only when the ranks, which share its stderr, are gone too
 
-    process, _ = start_and_wait_for_checkpoint(config, out, after=last_checkpoint(out))
-    process.send_signal(signal.SIGINT)
-    messages = process.communicate(timeout=60)[1]
-    assert process.returncode == EXIT_INTERRUPTED
-    assert f"saved after step {last_checkpoint(out)} of 80" in messages
-    assert "Traceback" not in messages
+@pytest.fixture
+def resize_disk(lifelike):
+    """Makes `out` a disk of its own, of any size."""
+    Path(out := lifelike["out"]).mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "tmpfs", out], capture_output=True).returncode:
+        pytest.skip("mounting a small disk needs root")
+    yield lambda size: subprocess.run(["mount", "-o", f"remount,size={size}", out], check=True)
+    subprocess.run(["umount", "--lazy", out], check=True)
 
-    (resumed,) = cli_json("run", config)["stages"]
-    assert len(starts(resumed)) == 4
-    assert_identical(resumed, cli_json("run", config, f"out={tmp_path / 'calm'}")["stages"][0])
+
+def test_a_full_disk_is_named_and_loses_nothing(lifelike, tmp_path, resize_disk):
+    lifelike |= {"max_rows": {"dev": 20}, "checkpoint": {"steps": 12}}
+    failed_on = set()
+    for size in range(8192, 2**22, 24576):
+        resize_disk(size)
+        try:
+            (stage,) = metalearn.run(lifelike)["stages"]
+            break
+        except OSError as error:
+            assert "No space left" in str(error) and lifelike["out"] in str(error)
+            failed_on |= {part for part in ("checkpoints", "predictions", "model") if f".partial/{part}" in str(error)}
+    assert failed_on == {"checkpoints", "predictions", "model"}
+    assert_identical(stage, metalearn.run(lifelike, {"out": tmp_path / "calm"})["stages"][0])
+
+
+def test_eight_jobs_share_a_cold_cache_and_a_stage_without_flock(lifelike, tmp_path, server):
+    task = {"train": f"{server[0]}/en.dev.tsv"}
+    lifelike |= {"cache": str(tmp_path / "cache"), "tasks": {"nli-en": task}, "max_rows": {"dev": 20}}
+    config = write_config(tmp_path / "run.yaml", lifelike)
+    done = subprocess.run([sys.executable, "-m", "tests.without_flock", config], cwd=ROOT, stdout=subprocess.PIPE)
+    stages = json.loads(done.stdout)
+    assert stages == [stages[0]] * 8 and len(starts(stages[0])) == 1
+    assert not [*tmp_path.rglob(".????????.*"), *tmp_path.rglob("*.lease")]
+    calm = {"out": tmp_path / "calm", "cache": tmp_path / "own cache"}
+    assert_identical(stages[0], metalearn.run(lifelike, calm)["stages"][0])
+
+
+def test_memory_stays_flat_over_5000_steps(lifelike, monkeypatch):
+    log, resident = Loop._log, {}
+
+    def measuring(loop, record):
+        log(loop, record)
+        if record["step"] % 1000 == 0:
+            resident[record["step"]] = psutil.Process().memory_info().rss
+
+    monkeypatch.setattr(Loop, "_log", measuring)
+    train = lifelike["train"] | {"steps": 5000, "batch_size": 2, "eval_every": 500}
+    metalearn.run(lifelike | {"train": train, "checkpoint": {"steps": 500}, "max_rows": {"dev": 20}})
+    assert resident[5000] - resident[1000] < 4 * 2**20  # a kilobyte in each step would be too much
 
 
 class Crash(Exception):

@@ -199,6 +199,21 @@ def test_a_checkpoint_from_two_ranks_resumes_on(runs, name, ranks):
     assert_same_stage(stage, runs.alone(name)[0])
 
 
+def test_zero_does_not_pass_over_a_gradient_that_is_not_finite(base, tmp_path):
+    """The loss stays finite, and DeepSpeed would skip the step in silence."""
+    script = tmp_path / "overflow.py"
+    script.write_text(
+        "import metalearn, pytest\n"
+        "from metalearn.engine.zero import ZeroEngine\n"
+        "step = ZeroEngine.step\n"
+        "ZeroEngine.step = lambda engine, loss, *rest: step(engine, loss * float('inf'), *rest)\n"
+        "with pytest.raises(metalearn.UserError, match='diverged at step 1'):\n"
+        f"    metalearn.run({base | {'finetune': {'steps': 1}}})\n"
+    )
+    done = subprocess.run([*TORCHRUN, "--nproc-per-node=2", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_leaving_a_world_ends_its_threads(tmp_path):
     """A gloo thread that outlives the world can abort the process as Python exits."""
     script = tmp_path / "leave.py"

@@ -16,6 +16,7 @@ from tests.helpers import (
     COMMAND,
     OPTIMISER,
     ROOT,
+    assert_identical,
     assert_same_weights,
     cli,
     cli_json,
@@ -29,14 +30,13 @@ from tests.helpers import (
 )
 
 INSIDE = [str(ROOT / "slurm" / "test-cluster"), "run"]
-pytestmark = [
-    pytest.mark.xdist_group("slurm"),
-    pytest.mark.skipif(
-        subprocess.run([*INSIDE, "true"], capture_output=True).returncode != 0,
-        reason="no test cluster: run `slurm/test-cluster` to see what it needs, then `sudo slurm/test-cluster up`",
-    ),
-]
+needs_cluster = pytest.mark.skipif(
+    subprocess.run([*INSIDE, "true"], capture_output=True).returncode != 0,
+    reason="no test cluster: run `slurm/test-cluster` to see what it needs, then `sudo slurm/test-cluster up`",
+)
+pytestmark = [pytest.mark.xdist_group("slurm"), needs_cluster]
 PROFILE = {"partition": "main", "time": 20, "ranks_per_node": 2, "cpus_per_rank": 1, "memory_per_rank_gb": None}
+SECRET = "5ec2e7" * 6 + "abcd"
 ENDLESS = {"tasks": ["nli-en"], "steps": 10**6, "eval_every": 10**6}
 
 
@@ -65,6 +65,12 @@ class Site:
 
     def drain(self):
         wait_for(lambda: not slurm("squeue", "--noheader"), seconds=400, pause=0.5)
+
+    def ranks(self):
+        commands = {process: process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"])}
+        return [
+            one for one, words in commands.items() if str(self.out / "slurm") in words and words[0] == sys.executable
+        ]
 
     def steps_logged(self):
         (file,) = self.out.glob("*.partial/metrics.jsonl")
@@ -118,7 +124,9 @@ def test_queued_jobs_run_the_snapshot_and_arrays_are_split_at_the_sites_limit(si
     site.drain()
 
 
-def test_two_nodes_of_two_groups_and_two_shards_requeue_to_the_same_weights(site):
+def test_two_nodes_of_two_groups_and_two_shards_requeue_to_the_same_weights(site, monkeypatch):
+    for name in ("HF_TOKEN", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, SECRET)
     train = OPTIMISER | {"method": "reptile", "tasks": AUXILIARY, "shot": 2, "queue": 2, "inner_steps": 2, "steps": 30}
     experiment = {"train": train, "dropout": 0.1, "parallel": {"ranks": 4, "shards": 2}, "max_rows": {"dev": 20}}
     site.launch(experiment, "wandb.mode=offline")
@@ -141,6 +149,7 @@ def test_two_nodes_of_two_groups_and_two_shards_requeue_to_the_same_weights(site
     assert [row["train/step"] for row in history[:-1]] == list(range(1, 31))
     summary, _ = offline_run(site.out / "wandb" / f"summary-{site.config.stem}")
     assert summary["summary"]["cells_done"] == 1
+    assert not [path for path in site.folder.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
 
 
 def test_a_killed_rank_fails_its_job_and_a_cancelled_job_stays_cancelled(site):
@@ -153,12 +162,7 @@ def test_a_killed_rank_fails_its_job_and_a_cancelled_job_stays_cancelled(site):
     wait_for(lambda: all(stage["detail"].startswith("step") for stage in site.stages()), pause=1)
     killed, ours, theirs = site.stages()
 
-    def is_second_rank(process):
-        command = process.info["cmdline"] or []
-        ours = str(site.out / "slurm") in command and command[0] == sys.executable
-        return ours and process.environ()["SLURM_PROCID"] == "1"
-
-    (rank,) = filter(is_second_rank, psutil.process_iter(["cmdline"]))
+    (rank,) = (process for process in site.ranks() if process.environ()["SLURM_PROCID"] == "1")
     rank.kill()
     wait_for(lambda: site.states()[0] == "failed", seconds=60, pause=1)
     assert site.states() == ["failed", "running", "running"]
@@ -186,6 +190,27 @@ def test_preemption_by_sigterm_requeues_up_to_the_cap_and_keeps_the_child_waitin
     assert site.states() == ["failed", "blocked"]
     assert "after 1 requeue(s)" in site.stages()[0]["detail"]
     assert len(list(site.out.glob("*.partial/checkpoints/step-*"))) == 2
+
+
+def test_a_job_whose_node_goes_down_carries_on_elsewhere(site):
+    experiment = {"train": OPTIMISER | {"tasks": ["nli-en"], "steps": 400}, "checkpoint": {"steps": 20}}
+    site.launch(experiment | {"dropout": 0.1})
+    wait_for(lambda: list(site.out.glob("*.partial/checkpoints/step-*")))
+    (rank,) = site.ranks()
+    rank.suspend()
+    node = rank.environ()["SLURMD_NODENAME"]
+    slurm("scontrol", "update", f"nodename={node}", "state=down", "reason=test")
+    rank.kill()  # so that it neither saves nor gives up its lease
+    try:
+        site.drain()
+    finally:
+        slurm("scontrol", "update", f"nodename={node}", "state=resume")
+    assert site.states() == ["done"]
+    (calm,) = metalearn.run(site.config, {"out": site.folder / "calm"})["stages"]
+    (moved,) = metalearn.run(site.config)["stages"]
+    first, second = starts(moved)
+    assert first["host"] == node != second["host"] and second["step"] > 0
+    assert_identical(moved, calm)
 
 
 def test_doctor_runs_a_job_and_reports_a_profile_that_slurm_refuses(site):

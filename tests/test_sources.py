@@ -1,11 +1,8 @@
 """Downloads, against a loopback server, and the token cache."""
 
-import functools
 import hashlib
 import shutil
-import threading
 import zipfile
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -22,25 +19,6 @@ from tests.test_readers import read, rows_of
 from tests.tiny import SAMPLE
 
 CONTENT = (SAMPLE / "en.dev.tsv").read_bytes()
-
-
-@pytest.fixture
-def server(tmp_path):
-    requests, served = [], tmp_path / "served"
-    served.mkdir()
-    (served / "en.dev.tsv").write_bytes(CONTENT)
-
-    class Handler(SimpleHTTPRequestHandler):
-        def log_request(self, *_):
-            requests.append(self.path)
-
-        def copyfile(self, source, output):
-            output.write(source.read(100 if "cut" in self.path else -1))
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=served)) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield f"http://127.0.0.1:{server.server_port}", requests
-        server.shutdown()
 
 
 def test_a_url_is_downloaded_once_and_checked(server, tmp_path):

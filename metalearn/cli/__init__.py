@@ -9,6 +9,7 @@ from metalearn.cli import bench, configs, data, doctor, follow, grid, results, r
 from metalearn.cli.common import TAKES_SETTINGS
 from metalearn.errors import EXIT_INTERRUPTED, Interrupted, UserError
 from metalearn.messages import show_messages
+from metalearn.process import tune_process
 
 app = typer.Typer(
     help="Meta-learn from other languages and tasks, and measure what transfers.",
@@ -40,9 +41,7 @@ app.add_typer(data.app, name="data")
 
 
 def main() -> None:
-    # OpenMP's threads spin for milliseconds between operations, which slows a step a hundredfold once any other
-    # process wants one of their cores. This must be set before torch loads.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    tune_process()
     show_messages(quiet=os.environ.get("RANK", "0") != "0")
     try:
         app(prog_name="metalearn")

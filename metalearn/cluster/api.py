@@ -67,7 +67,7 @@ def perform(experiment: Experiment, name: str, action: Action = "run") -> tuple[
 
     with redirect_stdout(sys.stderr):  # DeepSpeed prints
         if under_torchrun or ranks == 1:
-            with joined_world() as world:
+            with joined_world(runtime.parallel.timeout_minutes) as world:
                 job, left = world.on_leader(prepare)
                 with stop_requests() as stop:
                     return job, left.perform(world, stop) if left.stages else {}

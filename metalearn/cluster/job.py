@@ -8,7 +8,7 @@ from pydantic import Field
 
 from metalearn.config.settings import Runtime, Settings
 from metalearn.engine.signals import StopRequest
-from metalearn.experiments.folders import to_run
+from metalearn.experiments.folders import StageFolder, to_run
 from metalearn.experiments.stage import Stage
 from metalearn.methods import METHODS
 from metalearn.report.tracking import tracked_stage
@@ -32,12 +32,18 @@ class Job(Settings):
 
     def unfinished(self) -> "Job":
         """This job without the stages that have run."""
+        for stage in self.stages:
+            StageFolder(self.runtime.out, stage.name).tidy_after_a_kill()
         left = to_run(self.runtime.out, {stage.name: stage.parent for stage in self.stages})
         stages = [stage for stage in self.stages if stage.name in left or self.action != "run"]
         return self.model_copy(update={"stages": stages})
 
     def perform(self, world: "World", stop: StopRequest) -> dict[str, Any]:
         """Called on every rank. Returns the findings, if any were asked for."""
+        with world.explaining_lost_ranks():
+            return self._perform(world, stop)
+
+    def _perform(self, world: "World", stop: StopRequest) -> dict[str, Any]:
         from metalearn.engine.selftest import check_collectives
         from metalearn.experiments.bench import time_scoring, time_training
         from metalearn.experiments.execute import execute

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from filelock import FileLock, SoftFileLease
+from filelock import SoftFileLease
 
 from metalearn.cluster import scheduler
 from metalearn.cluster.arrays import Array, arrange
@@ -20,8 +20,10 @@ from metalearn.config.grid import Cell, Grid, select
 from metalearn.config.profile import Profile
 from metalearn.errors import UserError
 from metalearn.experiments.disk import DiskEstimate, estimate_disk
+from metalearn.experiments.folders import StageFolder
 from metalearn.experiments.manifest import Manifest
 from metalearn.experiments.plan import Plan, plan_cells
+from metalearn.locks import Lock
 from metalearn.report.tracking import log_summary
 
 log = logging.getLogger(__name__)
@@ -70,6 +72,8 @@ class Launch:
                     raise UserError(f"{grid.name} needs {self.disk}. Choose another `out`, or set keep_models=best")
                 log.info("%s: %d of %d stages to run; %s", grid.name, len(self.to_run), len(self.statuses), self.disk)
                 self.manifest.save()
+                for name in self.statuses:
+                    StageFolder(out, name).tidy_after_a_kill()
                 gather(self.manifest)
                 cancel({name: self.statuses[name] for name in self.to_run})
                 if self.profile:
@@ -134,7 +138,9 @@ class Launch:
 
     def _claim(self, until_done: ExitStack) -> dict[str, Attempt]:
         launcher = uuid.uuid4().hex[:12]
-        until_done.enter_context(FileLock(launcher_lock(self.grid.runtime.out, launcher)))
+        lock = Lock(launcher_lock(self.grid.runtime.out, launcher))
+        lock.try_to_take()  # its name is new, so nobody has it
+        until_done.callback(lock.release)
         attempts = {name: self._attempt(name) for name in self.to_run}
         for attempt in attempts.values():
             attempt.submit(grid=self.grid.name, launcher=launcher)

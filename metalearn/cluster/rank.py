@@ -15,11 +15,13 @@ from metalearn.engine.signals import StopRequest, stop_requests
 from metalearn.errors import EXIT_INTERRUPTED, Interrupted, UserError, describe
 from metalearn.files import write_json
 from metalearn.messages import show_messages
+from metalearn.process import tune_process
 
 
 def work(attempts: Iterable[Attempt], stop: StopRequest) -> None:
     """Perform the attempts' jobs in one world. A failure leaves its cause in the attempt's folder."""
     rank, world = int(os.environ.get("RANK", 0)), None
+    tune_process()
     show_messages(quiet=rank > 0)
     with ExitStack() as stack:
         for attempt in attempts:
@@ -28,8 +30,9 @@ def work(attempts: Iterable[Attempt], stop: StopRequest) -> None:
                 from metalearn.cluster.job import Job
                 from metalearn.engine.world import joined_world
 
-                world = world or stack.enter_context(joined_world())
-                findings = Job.model_validate_json(attempt.job.read_bytes()).perform(world, stop)
+                job = Job.model_validate_json(attempt.job.read_bytes())
+                world = world or stack.enter_context(joined_world(job.runtime.parallel.timeout_minutes))
+                findings = job.perform(world, stop)
             except Exception as error:
                 if not isinstance(error, UserError | Interrupted | OSError):
                     traceback.print_exc()

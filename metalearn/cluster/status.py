@@ -9,7 +9,7 @@ from typing import Literal
 from metalearn.cluster import scheduler
 from metalearn.cluster.attempts import Attempt
 from metalearn.experiments.folders import StageFolder, to_run
-from metalearn.files import is_held
+from metalearn.locks import is_held
 
 
 @dataclass(frozen=True)

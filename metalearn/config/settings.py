@@ -202,6 +202,8 @@ class Parallel(Settings):
     """Ranks that share each of Reptile's inner loops. Other methods shard over all ranks."""
     zero: Literal[1, 2, 3] = 2
     """The ZeRO stage wherever ranks share a step."""
+    timeout_minutes: PositiveFloat = 30.0
+    """How long a rank waits for the others before the stage fails as hung."""
 
 
 class Memory(Settings):

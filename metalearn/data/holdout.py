@@ -21,11 +21,11 @@ def passage_keys(text: str, name: str | None) -> tuple[int, int]:
 def rows_also_in(test: TokenStore, others: Iterable[TokenStore]) -> int:
     """How many of a test set's rows occur in any of the `others`."""
     found = np.zeros(len(test), bool)
-    for other in others:
-        if test.keys is not None and other.keys is not None:
-            order = np.sort(test.keys)  # the test set is the small one
-            nearest = order[order.searchsorted(other.keys).clip(max=len(order) - 1)]
-            found |= np.isin(test.keys, nearest[nearest == other.keys])
+    if test.keys is not None:
+        order = np.sort(test.keys)  # the test set is the small one
+        for keys in (other.keys for other in others if other.keys is not None):
+            nearest = order[order.searchsorted(keys).clip(max=len(order) - 1)]
+            found |= np.isin(test.keys, nearest[nearest == keys])
     return len(np.unique(test.rows[found]))
 
 

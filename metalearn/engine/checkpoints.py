@@ -1,6 +1,5 @@
 """Checkpoints that appear whole, hold no pickle, and load under any layout."""
 
-import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from metalearn.engine.base import Engine, State
-from metalearn.files import flush, read_versioned, remove
+from metalearn.files import flush, read_versioned, remove, write_json
+from metalearn.model.export import writing_tensors
 from metalearn.model.network import Weights
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Checkpoints:
                 _write(best, scratch / "best.safetensors")
             files = sorted(path.name for path in scratch.iterdir())
             record = {"format": FORMAT, "files": files, "progress": vars(progress)}
-            (scratch / "state.json").write_text(json.dumps(record))
+            write_json(scratch / "state.json", record)
             flush(scratch)
             scratch.rename(self._folder / f"step-{progress.step:09}")
             for old in self._newest_first()[_KEPT:]:
@@ -93,8 +93,6 @@ class Checkpoints:
 
 
 def _write(tensors: Weights, path: Path) -> None:
-    try:
+    with writing_tensors(path):
         save_file(tensors, path)
-    except SafetensorError as error:
-        raise OSError(f"cannot write {path}: {error}") from None
-    flush(path)
+        flush(path)

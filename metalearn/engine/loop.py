@@ -17,7 +17,7 @@ from metalearn.engine.method import Method
 from metalearn.engine.scoring import Scorer
 from metalearn.engine.signals import StopRequest
 from metalearn.errors import Interrupted, UserError
-from metalearn.files import flush
+from metalearn.files import flush, naming
 from metalearn.model.network import Weights
 
 log = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ class Loop:
 
     def _log(self, record: dict[str, float]) -> None:
         if self._world.leads:
-            with self._metrics.open("ab") as file:
+            with naming(self._metrics), self._metrics.open("ab") as file:
                 file.write(json.dumps(record).encode() + b"\n")
                 self.progress.metrics_bytes = file.tell()
 

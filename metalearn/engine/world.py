@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import platform
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -13,23 +14,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from metalearn.config.settings import Parallel
 from metalearn.engine.rendezvous import RENDEZVOUS
 from metalearn.errors import UserError
 
 T = TypeVar("T")
-_TIMEOUT = timedelta(minutes=30)
+_TIMEOUT_MINUTES = Parallel().timeout_minutes
 
 
 class World:
     """All ranks. Its own collectives run on the CPU through gloo, so they never wait on a GPU's queue."""
 
-    def __init__(self, device: torch.device, alone: bool = False) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, alone: bool = False, timeout_minutes: float = _TIMEOUT_MINUTES) -> None:
+        self.device, self._timeout = device, timedelta(minutes=timeout_minutes)
         joined = dist.is_initialized() and not alone
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         self.leads = self.rank == 0
         self._groups: dict[str, Any] = {}
-        self._control = dist.new_group(backend="gloo", timeout=_TIMEOUT) if self.size > 1 else None
+        self._control = dist.new_group(backend="gloo", timeout=self._timeout) if self.size > 1 else None
 
     @property
     def device_name(self) -> str:
@@ -38,7 +40,7 @@ class World:
     def subgroup(self, partition: list[list[int]]) -> Any:
         """This rank's process group in a partition of all ranks. It is made once, however many stages run."""
         if self.size > 1 and str(partition) not in self._groups:
-            self._groups[str(partition)], _ = dist.new_subgroups_by_enumeration(partition, timeout=_TIMEOUT)
+            self._groups[str(partition)], _ = dist.new_subgroups_by_enumeration(partition, timeout=self._timeout)
         return self._groups.get(str(partition))
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -72,6 +74,21 @@ class World:
             raise box[0]
         return box[0]
 
+    @contextmanager
+    def explaining_lost_ranks(self) -> Iterator[None]:
+        """gloo reports them as a RuntimeError that only its text tells apart."""
+        try:
+            yield
+        except RuntimeError as error:
+            if not re.search("gloo.*(Timed out|Connection|Broken pipe)", str(error)):
+                raise
+            if "Timed out" not in str(error):
+                raise UserError(f"rank {self.rank} lost its connection to another rank") from None
+            raise UserError(
+                f"rank {self.rank} waited {self._timeout} for another rank, which seems to hang. "
+                "If it was only slow, raise parallel.timeout_minutes"
+            ) from None
+
     def leave(self) -> None:
         """Drop the groups, which ends their threads. One that frees a tensor while Python exits aborts the process."""
         dist.destroy_process_group()
@@ -81,7 +98,7 @@ class World:
 
 
 @contextmanager
-def joined_world() -> Iterator[World]:
+def joined_world(timeout_minutes: float = _TIMEOUT_MINUTES) -> Iterator[World]:
     """Join the ranks that RANK and WORLD_SIZE describe, as torchrun sets them. Without them, be alone."""
     device = claim_device()
     size = int(os.environ.get("WORLD_SIZE", 1))
@@ -91,9 +108,9 @@ def joined_world() -> Iterator[World]:
             init_method=os.environ.get(RENDEZVOUS, "env://"),
             rank=int(os.environ["RANK"]),
             world_size=size,
-            timeout=_TIMEOUT,
+            timeout=timedelta(minutes=timeout_minutes),
         )
-    world = World(device)
+    world = World(device, timeout_minutes=timeout_minutes)
     yield world
     if size > 1:  # not after an error: leaving the group can wait on ranks that are gone
         world.leave()

@@ -26,7 +26,7 @@ class ZeroEngine(Engine):
         super().__init__(network, mesh)
         self._stage = stage
         names = {parameter: name for name, parameter in network.stock.named_parameters()}
-        original = {name: parameter.detach().clone() for parameter, name in names.items()}
+        original = {name: parameter.detach() for parameter, name in names.items()}
         self._optimizer = torch.optim.AdamW(parameter_groups(network, settings), eps=settings.adam_epsilon, fused=True)
         self._deepspeed, self._zero, _, _ = import_deepspeed(mesh.world.device).initialize(
             model=network,

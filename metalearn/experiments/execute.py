@@ -4,12 +4,10 @@ import json
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from metalearn.config.settings import Runtime
 from metalearn.data.examples import reasons_text
@@ -26,6 +24,7 @@ from metalearn.experiments.recipe import Recipe
 from metalearn.experiments.stage import Stage
 from metalearn.experiments.training import assemble, starting_model
 from metalearn.files import remove, write_json, write_text
+from metalearn.locks import Lock
 from metalearn.model.export import export_tokenizer, export_weights
 from metalearn.model.network import Weights
 
@@ -74,17 +73,13 @@ def _build(stage: Stage, runtime: Runtime, world: World, stop: StopRequest, fold
 
 @contextmanager
 def _sole_runner(folder: StageFolder, world: World, stop: StopRequest) -> Iterator[None]:
-    """Wait for whichever other job is running this stage. The kernel frees the lock of one that dies."""
-    folder.lock.parent.mkdir(parents=True, exist_ok=True)
-    lock, announced = FileLock(folder.lock), False
+    """Wait for whichever other job is running this stage."""
+    lock, announced = Lock(folder.lock), False
     try:
         while True:
             if world.any(bool(stop)):
                 raise Interrupted(f"stopped before {folder.name} began")
-            if world.leads:
-                with suppress(Timeout):
-                    lock.acquire(blocking=False)
-            if world.any(lock.is_locked):
+            if world.on_leader(lock.try_to_take):
                 break
             if not announced:
                 log.info("%s: waiting for another job that is running it", folder.name)
@@ -129,7 +124,7 @@ def _result(stage: Stage, progress: Progress, scores: dict[str, Any]) -> dict[st
         "method": recipe.method,
         "parent": stage.parent,
         "target": recipe.target,
-        "zero_shot": recipe.zero_shot,
+        "zero_shot": stage.facts(recipe.target)["zero_shot"],
         "kind": recipe.kind.name,
         "language": recipe.tasks[recipe.target].language if recipe.target else None,
         "metric": recipe.kind.metric,

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from metalearn.errors import UserError
-from metalearn.files import flush, read_versioned, remove
+from metalearn.files import flush, read_versioned, remove, remove_scratch
+from metalearn.locks import is_held
 
 FORMAT = 1
 
@@ -69,6 +70,7 @@ class StageFolder:
             return ""
 
     def publish(self) -> None:
+        remove_scratch(self.partial)
         flush(self.partial)
         if self.done:  # it ran again for its model, which had been deleted
             (self.partial / "model").rename(self.model)
@@ -79,8 +81,15 @@ class StageFolder:
 
     def tidy(self) -> None:
         """Checkpoints go only after publishing, so that a kill at any moment loses no training."""
-        remove(self.path / "checkpoints")
-        remove(self.partial)
+        for path in self._leftovers():
+            remove(path)
+
+    def tidy_after_a_kill(self) -> None:
+        if self.model.exists() and os.access(self.out, os.W_OK) and not is_held(self.lock):
+            self.tidy()
+
+    def _leftovers(self) -> list[Path]:
+        return [*self.path.glob("*checkpoints"), *filter(Path.exists, [self.partial])]
 
 
 def to_run(out: Path, parents: dict[str, str | None]) -> list[str]:

@@ -63,7 +63,8 @@ def plan_cells(grid: Grid, cells: Sequence[Cell], chosen: Sequence[Cell], dry_ru
         last, original = cell_chains[0][-1], published.get((cell.citation, cell.published, cell.labels.get("finetune")))
         unlike = _differences(last, recipes(original.experiments[0], name)[-1]) if original else []
         finals = list(dict.fromkeys(planner.names[chain[-1].key] for chain in cell_chains))
-        facts = last.for_target(cell.experiments[0].target).facts
+        stage, target = planner.plan.stages[finals[0]].stage, cell.experiments[0].target
+        facts = last.for_target(target).facts | ({"zero_shot": False} if stage and target in stage.seen else {})
         planner.plan.cells.append(CellRecord(cell.labels, finals, facts, cell.published, cell.citation, unlike))
     return planner.plan
 

@@ -1,14 +1,16 @@
 """Fetching, tokenising and checking all that a stage needs, before any rank starts."""
 
 import logging
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from metalearn.config.settings import Layout, Lengths, Runtime, Task
 from metalearn.data import store
 from metalearn.data.examples import Examples, reasons_text
-from metalearn.data.holdout import rows_also_in
 from metalearn.data.sources import address, fetch
 from metalearn.errors import NotPrepared, UserError
+from metalearn.experiments.leaks import Leaks
 from metalearn.experiments.recipe import Recipe
 from metalearn.experiments.stage import Embedder, Split, Stage
 from metalearn.files import digest, file_digest
@@ -28,7 +30,7 @@ class Preparer:
         self._models: dict[str, Pretrained] = {}
         self._splits: dict[str, Split] = {}
         self._stages: dict[str, Stage] = {}
-        self._announced: set[tuple[str, int]] = set()
+        self._leaks = Leaks()
 
     def stage(self, recipe: Recipe) -> Stage:
         if (key := recipe.key) not in self._stages:
@@ -49,16 +51,18 @@ class Preparer:
             embedder=self._embedder(recipe) if recipe.dreca else None,
         )
         _check_sizes(stage)
-        return stage.model_copy(update={"overlap": self._overlap(stage, parent)})
+        leaks = {
+            "overlap": self._leaks.test_rows_in_training(stage, parent),
+            "seen": self._leaks.targets_in_training(stage, parent, partial(self._on_disk, recipe, model)),
+        }
+        return stage.model_copy(update=leaks)
 
-    def _overlap(self, stage: Stage, parent: Stage | None) -> dict[str, int]:
-        trained = [one.store(task, "train") for one in (parent, stage) if one for task in one.recipe.trained_on]
-        tests = (task for task, split in stage.recipe.scored if split == "test")
-        overlap = {task: count for task in tests if (count := rows_also_in(stage.store(task, "test"), trained))}
-        for task, count in sorted(overlap.items() - self._announced):
-            log.warning("%s of %s's test rows are also in the training data", f"{count:,}", task)
-        self._announced |= overlap.items()
-        return overlap
+    def _on_disk(self, recipe: Recipe, model: Pretrained, task: str, split: str) -> Split | None:
+        """A split that the stage does not need, so that it is neither downloaded nor an error."""
+        with suppress(UserError):
+            if [fetch(source, self._runtime, download=False) for source in recipe.tasks[task].sources(split)]:
+                return self._split(recipe, task, split, model)
+        return None
 
     def _embedder(self, recipe: Recipe) -> Embedder:
         model = self._model(recipe.settings["dreca"]["model"] or recipe.model, recipe)

@@ -45,6 +45,8 @@ class Stage(Settings):
     embedder: Embedder | None = None
     overlap: dict[str, int] = {}
     """By task, the test rows that this stage or its parent also trains on."""
+    seen: list[str] = []
+    """The tasks that would pass for zero-shot, but whose rows are among those trained on."""
 
     @classmethod
     def of(cls, folder: StageFolder) -> Self:
@@ -68,6 +70,11 @@ class Stage(Settings):
     @property
     def name(self) -> str:
         return f"{self.recipe.role}-{self.recipe.method}-{digest(self.identity)[:12]}"
+
+    def facts(self, target: str | None) -> dict[str, Any]:
+        """The recipe's, as one of the stage's targets sees them, and as the data bears them out."""
+        facts = self.recipe.for_target(target).facts
+        return facts | {"zero_shot": facts["zero_shot"] and target not in self.seen}
 
     def store(self, task: str, split: str, of: Split | None = None) -> TokenStore:
         """The rows of a split that the stage uses. `of` is the same split under another tokenizer."""

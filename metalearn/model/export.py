@@ -2,12 +2,15 @@
 
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
-from metalearn.files import write_json
+from metalearn.files import naming, write_json
 from metalearn.model.network import Network, Weights
 from metalearn.model.pretrained import tokenizer_files
 from metalearn.model.stock import HEAD_MODULES
@@ -29,7 +32,18 @@ def export_weights(stock: Any, network: Network, weights: Weights, head: str, fo
     if head == "reasoning":  # transformers has no such model, and passes over the head's weights
         stock.base_model.add_module(HEAD_MODULES[head], stock.get_submodule(HEAD_MODULES[head]))
     model = _as_span_model(stock) if head == "span" else stock.base_model if head == "reasoning" else stock
-    model.save_pretrained(folder)
+    with writing_tensors(folder):
+        model.save_pretrained(folder)
+
+
+@contextmanager
+def writing_tensors(path: Path) -> Iterator[None]:
+    """safetensors has an error of its own for a full disk."""
+    with naming(path):
+        try:
+            yield
+        except SafetensorError as error:
+            raise OSError(str(error)) from None
 
 
 def _as_span_model(stock: Any) -> Any:

@@ -8,9 +8,7 @@ from metalearn.errors import UserError
 _FIRST_WITH_BF16 = (8, 0)
 
 
-def choose_kernels(
-    asked: Kernels, device: torch.device, dtype: torch.dtype, shards: int = 1
-) -> Kernels:
+def choose_kernels(asked: Kernels, device: torch.device, dtype: torch.dtype, shards: int = 1) -> Kernels:
     nvidia = device.type == "cuda" and torch.version.cuda is not None
     recent = nvidia and torch.cuda.get_device_capability(device) >= _FIRST_WITH_BF16
     if asked in ("varlen", "graphs") and not (recent or (nvidia and dtype == torch.float32)):

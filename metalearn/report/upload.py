@@ -13,7 +13,8 @@ import wandb
 from metalearn.errors import UserError, describe
 from metalearn.experiments.folders import StageFolder
 from metalearn.experiments.manifest import Manifest
-from metalearn.files import is_held, remove
+from metalearn.files import remove
+from metalearn.locks import is_held
 from metalearn.report.follow import MetricsReader
 from metalearn.report.tables import CellResult, cell_results, record_rows
 from metalearn.report.tracking import TrackedRun, summary_run
