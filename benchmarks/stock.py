@@ -33,7 +33,9 @@ class Stock:
         self.device = claim_device() if tuned or torch.cuda.is_available() else torch.device("cpu")
         self.corpus = stage.corpus(stage.recipe.trained_on, split)
         self.pools = [self.corpus.by_class(task, 3) for task in self.corpus.names]
-        self.encoder = AutoModel.from_pretrained(stage.pretrained, dtype=torch.float32).to(self.device).train()
+        # Without the hub's kernels, which cannot be fetched offline.
+        encoder = AutoModel.from_pretrained(stage.pretrained, dtype=torch.float32, use_kernels=False)
+        self.encoder = encoder.to(self.device).train()
         self.head = torch.nn.Linear(self.encoder.config.hidden_size, 3, device=self.device)
         self.weights: list[Tensor] = [*self.encoder.parameters(), *self.head.parameters()]
         self.adam = torch.optim.AdamW(self.weights, lr=1e-5, weight_decay=0.0, fused=tuned or None)

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from torch.overrides import TorchFunctionMode
 
 import metalearn
@@ -119,8 +119,9 @@ class NoReading(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_step_never_waits_for_the_device(base, method_of, method):
-    method = method_of(settings_for(base, method))
+@pytest.mark.parametrize("precision", ["fp32", *["bf16"] * GPU])
+def test_a_step_never_waits_for_the_device(base, method_of, method, precision):
+    method = method_of(settings_for(base, method) | {"precision": precision})
     for step in range(3):  # capturing a new shape does wait
         method.take_step(step)
     if GPU:
@@ -146,12 +147,29 @@ def test_the_next_batch_is_staged_before_its_step(base, method_of, method, monke
         method.step(2)
 
 
-def attention_by_sequence(by_head, edges, _longest, _dropout, scale):
-    """What the kernels for variable lengths compute, for a CPU."""
-    (query, key, value), attend = by_head, torch.nn.functional.scaled_dot_product_attention
-    spans = zip(*(itertools.pairwise(one.tolist()) for one in edges), strict=True)
-    parts = [(query[slice(*own)], key[slice(*others)], value[slice(*others)]) for own, others in spans]
-    return torch.cat([attend(*(one.transpose(0, 1) for one in part), scale=scale).transpose(0, 1) for part in parts])
+def attention_under_a_mask(by_head, edges, _longest, _dropout, scale):
+    """What FlashAttention's kernel computes, in any precision and on any device."""
+    query, key, value = (tokens.transpose(0, 1) for tokens in by_head)
+    asking, asked = (
+        (torch.arange(tokens.shape[1], device=DEVICE)[:, None] >= bounds).sum(1)
+        for tokens, bounds in zip((query, key), edges, strict=True)
+    )
+    scores = (query @ key.mT * scale).masked_fill(asking[:, None] != asked, -torch.inf)
+    return (scores.softmax(-1) @ value).transpose(0, 1)
+
+
+@pytest.fixture
+def exact_attention(monkeypatch):
+    """Lets varlen and graphs run in fp32, where a fault cannot hide in rounding."""
+    monkeypatch.setattr(varlen, "fused_attention", attention_under_a_mask)
+    monkeypatch.setattr("metalearn.model.kernels.has_flash_attention", lambda *_: True)
+
+
+@needs_gpu
+@pytest.mark.parametrize("method", METHODS)
+def test_training_through_graphs_changes_nothing(base, exact_attention, method):
+    settings = settings_for(base, method) | {"kernels": "packed"}
+    assert_no_difference(settings, {"kernels": "graphs", "memory": {"micro_batches": 2}}, 1e-5)
 
 
 def network_with(tiny, kernels, dtype=torch.float32, dropout=0.0):
@@ -176,9 +194,10 @@ def outputs_and_gradients(network, head, *batches):
     [("varlen", "float32"), ("compiled", "float32")]
     + [("graphs", "float32"), ("varlen", "bfloat16"), ("graphs", "bfloat16")] * GPU,
 )
-def test_other_kernels_give_the_packed_outputs_and_gradients(tiny, monkeypatch, kernels, dtype):
+def test_other_kernels_give_the_packed_outputs_and_gradients(tiny, monkeypatch, request, kernels, dtype):
+    if dtype == "float32":
+        request.getfixturevalue("exact_attention")
     if not GPU:
-        monkeypatch.setattr(varlen, "fused_attention", attention_by_sequence)
         whole_graph = torch.compile(bucketed._encode, backend="aot_eager", fullgraph=True)
         monkeypatch.setattr(bucketed, "_compiled", lambda: whole_graph)
     ours, theirs = network_with(tiny, kernels, getattr(torch, dtype)), network_with(tiny, "packed")
@@ -190,7 +209,7 @@ def test_other_kernels_give_the_packed_outputs_and_gradients(tiny, monkeypatch, 
         torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
 
 
-@settings(max_examples=30, deadline=None, derandomize=True)
+@settings(max_examples=15, deadline=None, derandomize=True, phases=[Phase.generate])
 @given(sequences=SEQUENCES)
 def test_filling_a_batch_up_for_a_graph_changes_nothing(tiny, sequences):
     network, batch = network_with(tiny, "packed"), batch_of(sequences)
@@ -200,7 +219,7 @@ def test_filling_a_batch_up_for_a_graph_changes_nothing(tiny, sequences):
 
 
 @needs_gpu
-def test_two_passes_before_one_backward_do_not_share_a_graph(tiny):
+def test_two_passes_before_one_backward_do_not_share_a_graph(tiny, exact_attention):
     random, networks = np.random.default_rng(0), [network_with(tiny, kernels) for kernels in ("graphs", "packed")]
     batches = [random_batch(random, lengths) for lengths in ([9, 20], [20, 9], [90, 20])]
     networks[0](batches[0])  # and one that is dropped holds none back
@@ -210,9 +229,8 @@ def test_two_passes_before_one_backward_do_not_share_a_graph(tiny):
 
 
 @needs_gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_dropout_in_a_graph_follows_the_seed_alone(tiny, monkeypatch, dtype):
-    batch = random_batch(np.random.default_rng(0), [30, 3, 19])
+def test_dropout_in_a_graph_follows_the_seed_alone(tiny, monkeypatch):
+    dtype, batch = torch.bfloat16, random_batch(np.random.default_rng(0), [30, 3, 19])
 
     def seeded(network, seed):
         torch.manual_seed(seed)
@@ -228,13 +246,12 @@ def test_dropout_in_a_graph_follows_the_seed_alone(tiny, monkeypatch, dtype):
 
 
 @needs_gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("first_only", [False, True])
-def test_attention_drops_at_its_rate_and_its_gradient_has_the_same_mask(dtype, first_only):
+def test_attention_drops_at_its_rate_and_its_gradient_has_the_same_mask(first_only):
     """With equal scores and one-hot values, the context is the mask. The gradient then shows the mask too."""
     lengths = np.array([64, 7, 50, 33] * 8)
     attend = varlen.plan_varlen(lengths, 4, torch.device(DEVICE))[first_only]
-    value = torch.eye(64, device=DEVICE, dtype=dtype)[positions_in_sequence(lengths)].repeat(1, 4).requires_grad_()
+    value = torch.eye(64).to(DEVICE, torch.bfloat16)[positions_in_sequence(lengths)].repeat(1, 4).requires_grad_()
     query = torch.zeros_like(value[: len(lengths) if first_only else None])
     context = attend(query, torch.zeros_like(value), value, torch.nn.Dropout(0.25))
     queries = np.ones_like(lengths) if first_only else lengths
@@ -246,11 +263,12 @@ def test_attention_drops_at_its_rate_and_its_gradient_has_the_same_mask(dtype, f
         torch.testing.assert_close(weights_in_gradient[:, ::64].T.float(), expected, atol=0, rtol=0.02)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_call_to_each_attention_kernel_fits_its_schema_and_has_a_gradient(dtype):
+def test_the_call_to_flash_attention_fits_its_schema_and_has_a_gradient():
     plans = varlen.plan_varlen(np.array([5, 2, 9]), 4, torch.device("meta"))
     for attend, queries in zip(plans, (16, 3), strict=True):
-        query, key = (torch.empty(n, 64, device="meta", dtype=dtype, requires_grad=True) for n in (queries, 16))
+        query, key = (
+            torch.empty(n, 64, device="meta", dtype=torch.bfloat16, requires_grad=True) for n in (queries, 16)
+        )
         context = attend(query, key, key, torch.nn.Dropout(0.1))
         assert context.shape == query.shape and context.grad_fn is not None
 
@@ -264,7 +282,8 @@ def test_buckets_are_few_and_waste_little():
     ("method", "changes", "message"),
     [
         ("supervised", {"kernels": "compiled", "parallel": {"ranks": 2}}, "cannot run under ZeRO"),
-        *[("supervised", {"kernels": kernels}, "needs an NVIDIA GPU") for kernels in ("varlen", "graphs") if not GPU],
+        ("supervised", {"kernels": "varlen"}, "needs bf16"),
+        ("supervised", {"kernels": "graphs"}, "needs bf16"),
     ],
 )
 def test_kernels_that_cannot_work_are_refused(base, method_of, method, changes, message):

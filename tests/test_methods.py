@@ -32,7 +32,7 @@ CASES = {
 def seen(monkeypatch):
     """What the product drew, and each step's loss and unclipped gradients."""
     seen = {"batches": [], "losses": [], "gradients": []}
-    forward, step, update = Learner.forward, PlainEngine.step, PlainEngine._update
+    forward, step, gradients_of = Learner.forward, PlainEngine.step, plain._gradients
     monkeypatch.setattr(plain, "_CHUNK", {"cpu": 960, "cuda": 960})  # so that parameters straddle chunks
 
     def recording_forward(learner, examples, *position):
@@ -44,13 +44,14 @@ def seen(monkeypatch):
         seen["tokens"] = getattr(engine.network.stock.get_input_embeddings(), "tokens", None)
         step(engine, loss, *arguments)
 
-    def recording_update(engine, gradients, *arguments):
+    def recording_gradients(*arguments):
+        gradients = gradients_of(*arguments)
         seen["gradients"].append({name: gradient.cpu().clone() for name, gradient in gradients.items()})
-        update(engine, gradients, *arguments)
+        return gradients
 
     monkeypatch.setattr(Learner, "forward", recording_forward)
     monkeypatch.setattr(PlainEngine, "step", recording_step)
-    monkeypatch.setattr(PlainEngine, "_update", recording_update)
+    monkeypatch.setattr(plain, "_gradients", recording_gradients)
     return seen
 
 

@@ -20,6 +20,10 @@ from tests.reference import LABELS
 SEQUENCES = st.lists(st.lists(st.integers(0, 30), min_size=1, max_size=40), min_size=1, max_size=9)
 
 
+def test_no_code_is_fetched_from_the_hub(tiny):
+    assert not load_stock(tiny(), LABELS, 0.0, seed=0).use_kernels
+
+
 def packed(sequences):
     ids, zeros = np.concatenate(sequences), np.zeros(len(sequences), int)
     return Batch(ids, np.zeros_like(ids), np.array([len(sequence) for sequence in sequences]), zeros)

@@ -1,7 +1,7 @@
 """The engine for a group of one rank: plain torch, on flat buffers."""
 
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -13,9 +13,9 @@ from metalearn.engine.base import Engine, Flat, Moments, Piece, parameter_groups
 from metalearn.engine.mesh import Mesh
 from metalearn.model.network import Network
 
-_ALIGNMENT = 64  # matrix kernels want each weight to start on a vector boundary
+_ALIGNMENT = 256  # matrix kernels want each weight to start on a vector boundary, and the norm takes rows of this size
 # A CPU's update is bound by memory, so all of it is done to one chunk while that is in the cache.
-_CHUNK = {"cpu": 2**19, "cuda": 2**26}
+_CHUNK = {"cpu": 2**19, "cuda": 2**40}
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,11 @@ class _Chunk:
 
     flat: int
     in_flat: slice
-    parts: list[tuple[str, slice]]
-    gradient: Tensor
-    """Room for its gradient in fp32, which all chunks share."""
-    gradient_parts: list[Tensor]
+    parts: list[tuple[str, slice, slice]]
+    """Each one's name, its place in the parameter, and its place in the chunk."""
+
+    def of(self, flats: Flat) -> Tensor:
+        return flats[self.flat][self.in_flat]
 
 
 class PlainEngine(Engine):
@@ -59,7 +60,7 @@ class PlainEngine(Engine):
     def forward_with(self, weights: Mapping[str, Tensor], batch: Batch, head: str) -> tuple[Tensor, Tensor]:
         """A forward pass under other fp32 weights, through which gradients reach them."""
         working = {f"stock.{name}": weight.to(self._working[0].dtype) for name, weight in weights.items()}
-        # A graph would use the model's own weights, and the kernels for variable lengths have no second derivative.
+        # A graph would use the model's own weights, and FlashAttention has no second derivative.
         kernels, self.network.kernels = self.network.kernels, "packed"
         try:
             return torch.func.functional_call(self.network, working, (batch, head))
@@ -74,28 +75,46 @@ class PlainEngine(Engine):
         """What has been accumulated since the last step, in fp32."""
         return self.zeros()
 
+    @functools.cached_property
+    def _gradient_views(self) -> dict[str, Tensor]:
+        return self.views(self.gradients)
+
     def accumulate(self, loss: Tensor, weights: Mapping[str, Tensor] | None = None) -> None:
         """The gradient is that of the model's parameters, or of the `weights` that stood in for them."""
-        totals, gradients = self.views(self.gradients), _gradients(loss, weights or self._parameters)
-        torch._foreach_add_([totals[name] for name in gradients], list(gradients.values()))
+        gradients = _gradients(loss, weights or self._parameters)
+        # Only copying is one kernel when the precisions differ.
+        combine = torch._foreach_add_ if self._accumulating else torch._foreach_copy_
+        combine([self._gradient_views[name] for name in gradients], list(gradients.values()))
         self._accumulating = True
 
     def apply_gradients(self, lr: float, heads: Collection[str]) -> None:
         """One clipped AdamW step on what `gradients` holds."""
-        self._update(self.views(self.gradients), lr, heads)
+        self._update(self.gradients, lambda chunk: chunk.of(self.gradients), lr, heads)
         torch._foreach_zero_(self.gradients)
         self._accumulating = False
 
     def step(self, loss: Tensor, lr: float, head: str) -> None:
-        if self._accumulating:
+        if self._accumulating or self.mesh.world.device.type != "cpu":
             self.accumulate(loss)
             self.apply_gradients(lr, [head])
-        else:
-            self._update(_gradients(loss, self._parameters), lr, [head])
+            return
+        gradients = {name: gradient.reshape(-1) for name, gradient in _gradients(loss, self._parameters).items()}
+        room = torch.empty(_CHUNK["cpu"])
+
+        def in_fp32(chunk: _Chunk) -> Tensor:
+            """Made a chunk at a time, so that the whole gradient never goes through memory in fp32."""
+            gradient = room[: chunk.in_flat.stop - chunk.in_flat.start]
+            places = [gradient[in_chunk] for _, _, in_chunk in chunk.parts]
+            if sum(map(len, places)) < len(gradient):
+                gradient.zero_()  # for the gaps that align the parameters
+            torch._foreach_copy_(places, [gradients[name][part] for name, part, _ in chunk.parts])
+            return gradient
+
+        self._update(list(gradients.values()), in_fp32, lr, [head])
 
     def changing(self, *flats: Flat) -> Iterator[list[Tensor]]:
         for chunk in self._chunks:
-            yield [flat[chunk.flat][chunk.in_flat] for flat in (self.weights, *flats)]
+            yield [chunk.of(flat) for flat in (self.weights, *flats)]
             self._refresh(chunk)
 
     def refresh(self) -> None:
@@ -103,28 +122,24 @@ class PlainEngine(Engine):
             self._refresh(chunk)
 
     def _refresh(self, chunk: _Chunk) -> None:
-        if (working := self._working[chunk.flat]) is not self.weights[chunk.flat]:
-            working[chunk.in_flat] = self.weights[chunk.flat][chunk.in_flat]
+        if self._working[chunk.flat] is not self.weights[chunk.flat]:
+            chunk.of(self._working).copy_(chunk.of(self.weights))
 
-    def _update(self, gradients: Mapping[str, Tensor], lr: float, heads: Collection[str]) -> None:
+    def _update(
+        self, whole: list[Tensor], of_chunk: Callable[[_Chunk], Tensor], lr: float, heads: Collection[str]
+    ) -> None:
+        """The gradient comes twice: in any pieces for its norm, and in fp32 by chunk."""
         moments, settings = self._moments, self._settings
-        flattened = {name: gradient.reshape(-1) for name, gradient in gradients.items()}
         # Fused AdamW divides by this as it reads the gradients, which saves a pass over them.
-        excess = ((_norm(list(flattened.values())) + 1e-6) / settings.clip).clamp(min=1.0) if settings.clip else None
+        excess = ((_norm(whole) + 1e-6) / settings.clip).clamp(min=1.0) if settings.clip else None
         stepped = [index for index, group in enumerate(self._groups) if group["head"] in (None, *heads)]
         torch._foreach_add_([moments.steps[index] for index in stepped], 1)
         for chunk in (chunk for chunk in self._chunks if chunk.flat in stepped):
-            if sum(map(len, chunk.gradient_parts)) < len(chunk.gradient):
-                chunk.gradient.zero_()  # for the gaps that align the parameters
-            torch._foreach_copy_(chunk.gradient_parts, [flattened[name][part] for name, part in chunk.parts])
-            weights, first, second = (
-                [one[chunk.flat][chunk.in_flat]] for one in (self.weights, moments.first, moments.second)
-            )
             torch._fused_adamw_(
-                weights,
-                [chunk.gradient],
-                first,
-                second,
+                [chunk.of(self.weights)],
+                [of_chunk(chunk)],
+                [chunk.of(moments.first)],
+                [chunk.of(moments.second)],
                 [],
                 [moments.steps[chunk.flat]],
                 lr=lr * self._groups[chunk.flat]["lr_factor"],
@@ -140,16 +155,16 @@ class PlainEngine(Engine):
 
     def _cut_into_chunks(self) -> Iterator[_Chunk]:
         size = _CHUNK[self.mesh.world.device.type]
-        room = self.weights[0].new_zeros(min(size, max(map(len, self.weights))))
         for index, flat in enumerate(self.weights):
             places = {name: piece.in_flat for name, piece in self._pieces.items() if piece.flat == index}
             for low in range(0, len(flat), size):
-                high, parts, views = min(low + size, len(flat)), [], []
+                high, parts = min(low + size, len(flat)), []
                 for name, place in places.items():
                     if (start := max(place.start, low)) < (end := min(place.stop, high)):
-                        parts.append((name, slice(start - place.start, end - place.start)))
-                        views.append(room[start - low : end - low])
-                yield _Chunk(index, slice(low, high), parts, room[: high - low], views)
+                        parts.append(
+                            (name, slice(start - place.start, end - place.start), slice(start - low, end - low))
+                        )
+                yield _Chunk(index, slice(low, high), parts)
 
 
 def _gradients(loss: Tensor, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -158,7 +173,7 @@ def _gradients(loss: Tensor, weights: Mapping[str, Tensor]) -> dict[str, Tensor]
 
 def _norm(gradients: list[Tensor]) -> Tensor:
     if gradients[0].device.type != "cpu":
-        return torch.stack(torch._foreach_norm(gradients, dtype=torch.float32)).norm()
+        return torch.stack(torch._foreach_norm(gradients)).norm()
     # torch adds up a whole vector on one thread, and would copy it to do so in fp32. Rows go to all threads.
-    rows = [one.view(-1, 256) if len(one) % 256 == 0 else one[None].float() for one in gradients]
+    rows = [one.view(-1, _ALIGNMENT) if len(one) % _ALIGNMENT == 0 else one[None].float() for one in gradients]
     return torch.cat([torch.linalg.vector_norm(one, dim=1) for one in rows]).float().norm()

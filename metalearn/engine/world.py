@@ -135,6 +135,7 @@ def claim_device() -> torch.device:
     # A scheduler may show each rank its own GPU alone.
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     torch.cuda.set_device(device)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and few batches share one
     return device
 
 

@@ -15,7 +15,7 @@ from metalearn.errors import UserError
 from metalearn.model.bucketed import bucketed_states
 from metalearn.model.dropout import replace_dropout
 from metalearn.model.graphs import GraphedEncoder
-from metalearn.model.kernels import choose_kernels
+from metalearn.model.kernels import has_flash_attention
 from metalearn.model.packed import can_pack, classify_first_tokens, packed_states, stage_ahead
 from metalearn.model.padded import classify_padded, pad_tokens, padded_states, padding_token
 from metalearn.model.prepacked import prepack
@@ -106,7 +106,7 @@ class Network(nn.Module):
     def with_weights(self, weights: Weights, dtype: torch.dtype, device: torch.device) -> "Network":
         """A copy that holds `weights`, for scoring."""
         network = self._copy({name: weight.to(device, dtype) for name, weight in weights.items()}).to(device).eval()
-        network.kernels = choose_kernels(self.kernels, device, dtype)
+        network.kernels = "varlen" if self.kernels != "packed" and has_flash_attention(device, dtype) else "packed"
         if (device.type, dtype) == ("cpu", torch.bfloat16) and can_pack(self.stock.config):
             prepack(network.stock.base_model)
         return network

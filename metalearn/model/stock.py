@@ -35,6 +35,7 @@ def load_stock(folder: Path, labels: Sequence[str], dropout: float, seed: int, h
             dtype=torch.float32,
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,  # or, on a GPU, it downloads code from the hub and runs it
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )

@@ -1,4 +1,4 @@
-"""Attention on tokens laid end to end, by CUDA's kernels for variable lengths."""
+"""Attention on tokens laid end to end, by FlashAttention's kernel for variable lengths. It needs CUDA and bf16."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from metalearn.model.transfer import to_device
 
 _HEAD_ALIGNMENT = 8
-_LENGTH_STEP = 128  # the kernels need only a bound on the lengths, and a CUDA graph needs one that seldom changes
+_LENGTH_STEP = 128  # the kernel needs only a bound on the lengths, and a CUDA graph needs one that seldom changes
 
 
 @dataclass(frozen=True)
@@ -31,16 +31,12 @@ class VarlenAttention:
 def fused_attention(
     by_head: list[Tensor], edges: tuple[Tensor, Tensor], longest: tuple[int, int], dropout: float, scale: float
 ) -> Tensor:
-    """torch's public varlen_attn has neither dropout nor fp32, so this calls the kernels as its nested tensors do."""
-    if by_head[0].dtype == torch.bfloat16:
-        causal = debug = False
-        return torch.ops.aten._flash_attention_forward(*by_head, *edges, *longest, dropout, causal, debug, scale=scale)[
-            0
-        ]
-    batched, bias, mask_type, for_backward = (tokens[None] for tokens in by_head), None, 0, True
-    return torch.ops.aten._efficient_attention_forward(
-        *batched, bias, *edges, *longest, dropout, mask_type, for_backward, scale=scale
-    )[0][0]
+    """torch's public varlen_attn calls this too, but has no dropout.
+
+    Its fp32 counterpart, _efficient_attention_forward, drops other weights in the backward pass than in the forward.
+    """
+    kernel, causal, debug = torch.ops.aten._flash_attention_forward, False, False
+    return kernel(*by_head, *edges, *longest, dropout, causal, debug, scale=scale)[0]
 
 
 def plan_varlen(lengths: np.ndarray, heads: int, device: torch.device) -> tuple[VarlenAttention, VarlenAttention]:
