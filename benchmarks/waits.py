@@ -16,6 +16,7 @@ from typing import Any
 from metalearn.config.experiment import known_tasks, load_experiment
 from metalearn.config.settings import Runtime
 from metalearn.data.sources import fetch
+from metalearn.experiments.folders import StageFolder
 from metalearn.experiments.manifest import Manifest
 from metalearn.experiments.prepare import read_split
 
@@ -98,6 +99,16 @@ class Waits:
         yield f"predict, {count:,} pairs", self.command("predict", stage, self.rows(["nli-de"], count))[0]
         yield f"analyze, {count:,} rows", self.command("analyze", stage, f"--rows={count}")[0]
 
+    def answers(self) -> Iterator[Timing]:
+        """Training and decoding, for QA and DROP."""
+        for name, count in (("qa-fa", self.count(20)), ("drop-en", self.count(20))):
+            train = {"tasks": [name], "steps": 3, "batch_size": 6}
+            config = self.config(train=train, max_rows={"dev": 1, "test": 1})
+            (stage,) = json.loads(self.command("run", config, "--json")[1])["stages"]
+            last = StageFolder.find(stage["dir"]).metrics()[-1]
+            yield f"a step of 6 {name} windows, with {last['tokens']:,} tokens", last["seconds"]
+            yield f"predict, {count:,} {name} questions", self.command("predict", stage["dir"], self.rows([name], count))[0]
+
     def dreca(self) -> Iterator[Timing]:
         count, train = self.count(500), {"method": "protonet", "tasks": ["mine"], "steps": 0, "shot": 1, "queries": 1}
         config = self.config(
@@ -121,7 +132,7 @@ class Waits:
 
 
 def main() -> None:
-    parts = ["nli", "qa", "drop", "run", "dreca", "report"]
+    parts = ["nli", "qa", "drop", "run", "answers", "dreca", "report"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", default=parts, choices=parts)
     parser.add_argument("--model", default="FacebookAI/xlm-roberta-base")

@@ -41,12 +41,12 @@ class Kill(NamedTuple):
     victim: str
 
 
-def trial(model, folder, method, ranks, random, phases):
+def trial(model, folder, method, ranks, random, phases, wandb="disabled"):
     """Kill one run in each of the `phases` in turn, and then let it finish. Returns the kills that landed."""
     train = METHODS[method] | {"tasks": AUXILIARY, "lr": 1e-3, "steps": 30, "eval_every": 10}
     settings = base_settings(model, folder / "runs") | {"train": train, "precision": "bf16", "dropout": 0.1}
     settings |= {"cache": str(folder / "cache"), "checkpoint": {"steps": 3}, "parallel": {"ranks": ranks}}
-    config = write_config(folder / "run.yaml", settings | {"max_rows": {"dev": 20}, "wandb": {"mode": "disabled"}})
+    config = write_config(folder / "run.yaml", settings | {"max_rows": {"dev": 20}, "wandb": {"mode": wandb}})
     signals = itertools.cycle(random.sample(SIGNALS, len(SIGNALS)))
     landed = [kill for phase in phases if (kill := _kill(config, phase, next(signals), random))]
 
@@ -85,13 +85,14 @@ def _kill(config, phase, number, random):
         if phase == "training":
             time.sleep(random.uniform(0.01, 0.1))
         try:
-            family += family[0].children()
+            family += [one for one in family[0].children() if "metalearn.cluster.rank" in one.cmdline()]
             victim = random.randrange(len(family))
+            family += [process for process in family[0].children(recursive=True) if process not in family]
             family[victim].send_signal(number)
         except psutil.NoSuchProcess:
             victim = None
         launcher.wait(60)
-        wait_for(lambda: not any(map(_lives, family)), seconds=20)
+        wait_for(lambda: not any(map(_lives, family)), seconds=40)
         messages.seek(0)
         said = messages.read()
     assert "Traceback" not in said, said
@@ -123,12 +124,14 @@ def main():
             if len(landed) >= asked.kills:
                 break
             (folder := Path(scratch, str(run))).mkdir()
-            landed += trial(model, folder, method, ranks, random, phases[: asked.kills - len(landed)])
+            wandb = "disabled" if run % 3 else "offline"  # which adds a process that must not be left behind
+            landed += trial(model, folder, method, ranks, random, phases[: asked.kills - len(landed)], wandb)
             print(f"{method} on {ranks} rank(s) is unharmed: {len(landed)} kills so far", flush=True)
     for name, values in zip(Kill._fields, zip(*landed, strict=True), strict=True):
         print(name, dict(Counter(values)))
 
 
 if __name__ == "__main__":
-    os.environ["OMP_NUM_THREADS"] = "1"  # as in the runs that are killed, so that results agree to the bit
+    # One thread, as in the runs that are killed, so that results agree to the bit.
+    os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_ERROR_REPORTING": "false"}
     main()

@@ -3,7 +3,7 @@ import ast
 from tests.helpers import ROOT
 
 LAYERS = [
-    {"errors", "files", "messages"},
+    {"errors", "files", "locks", "messages", "process"},
     {"config"},
     {"data"},
     {"model"},

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,10 @@ from metalearn.tasks.numbers import find_numbers
 from metalearn.tasks.qa.windows import Tokens, tokenise, window_arrays
 
 ERRORS = ("cut off", "out of reach", "partly right", "another type", "wrong choice")
+_METRICS: dict[str, Callable[[list[str], Any, str | None], tuple[float, float]]] = {
+    "official": lambda texts, gold, _: official(texts, gold),
+    "aware": language_aware,
+}
 _ONLY_FOR_DECODING = ("question", "passage", "language")
 
 
@@ -83,10 +87,10 @@ class DropKind(TaskKind):
 
     def judge(self, prediction: Any, gold: Any, language: str | None) -> dict[str, float]:
         """`em` and `f1` are the official metric's in English, and the language-aware one's elsewhere."""
-        both = {"official": (0.0, 0.0), "aware": (0.0, 0.0)}
-        if prediction is not None:
-            texts = _texts(prediction)
-            both = {"official": official(texts, gold), "aware": language_aware(texts, gold, language)}
+        both = {
+            name: (0.0, 0.0) if prediction is None else metric(_texts(prediction), gold, language)
+            for name, metric in _METRICS.items()
+        }
         named = {f"{name}_{key}": x for name, pair in both.items() for key, x in zip(("em", "f1"), pair, strict=True)}
         return {key: named[f"{default_metric(language)}_{key}"] for key in ("em", "f1")} | named
 
@@ -123,9 +127,7 @@ def _texts(prediction: Any) -> list[str]:
 def _reach(derived: Derived, gold: Any, language: str | None) -> str:
     reach = "cut off" if derived.in_whole else "none"
     for texts in derived.answers:
-        exact, _ = (
-            official(texts, gold) if default_metric(language) == "official" else language_aware(texts, gold, language)
-        )
+        exact, _ = _METRICS[default_metric(language)](texts, gold, language)
         if exact:
             return "exact"
         reach = "partial"
