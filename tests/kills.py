@@ -63,6 +63,7 @@ def trial(model, folder, method, ranks, random, phases, wandb="disabled"):
 
 def _kill(config, phase, number, random):
     folder, began = config.parent, time.time()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it, and the run would too
 
     def fresh(pattern):
         with suppress(FileNotFoundError):
@@ -99,6 +100,7 @@ def _kill(config, phase, number, random):
     if victim is None:  # it finished first
         assert launcher.returncode == 0, said
         return None
+    assert launcher.returncode or phase == "publishing", said
     if number != signal.SIGKILL and phase in ("training", "saving"):
         assert launcher.returncode == EXIT_INTERRUPTED and "saved after step" in said, said
     return Kill(phase, number.name, f"rank {victim - 1}" if victim else "launcher")

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +35,11 @@ def test_data_check(tmp_path):
     report = cli_json("data", "check", tmp_path / "a.csv", "--labels=[neutral, entailment, contradiction]")
     assert (report["rows"], report["skipped"]) == (2, 1)
     assert report["labels"] == {"entailment": 0, "neutral": 1, "contradiction": 1}
+
+
+def test_text_is_printed_whatever_the_locale():
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    assert not cli("data", "check", SAMPLE / "fa.dev.tsv", env=ascii_only).stdout.isascii()
 
 
 def test_data_fetch_lists_every_file():

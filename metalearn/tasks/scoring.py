@@ -69,7 +69,8 @@ def _by_key(records: Iterable[tuple[int, Any]], origin: str, kind: TaskKind) -> 
     for place, (line, record) in enumerate(records, start=1):
         if not isinstance(record, dict) or "prediction" not in record:
             raise UserError(f"{origin}, line {line}: expected an object with a `prediction`")
-        key = ("id", str(record["id"])) if "id" in record else ("row", str(record.get("row", place)))
+        row = str(record.get("row", place)).removesuffix(".0")  # as pandas may have saved it
+        key = ("id", str(record["id"])) if "id" in record else ("row", row)
         if predicted.get(key, record["prediction"]) != record["prediction"] or (key in predicted and key[0] == "row"):
             raise UserError(f"{origin}, line {line}: a second prediction for {' '.join(key)}")
         try:
