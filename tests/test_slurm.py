@@ -199,7 +199,8 @@ def test_a_job_whose_node_goes_down_carries_on_elsewhere(site):
     (rank,) = site.ranks()
     rank.suspend()
     node = rank.environ()["SLURMD_NODENAME"]
-    slurm("scontrol", "update", f"nodename={node}", "state=down", "reason=test")
+    for state in ("drain", "down"):  # drained too, or it would come back as soon as it answers
+        slurm("scontrol", "update", f"nodename={node}", f"state={state}", "reason=test")
     rank.kill()  # so that it neither saves nor gives up its lease
     try:
         site.drain()

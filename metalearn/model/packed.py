@@ -48,7 +48,8 @@ def stage(encoder: Any, batch: Batch, varlen: bool) -> Staged:
 
 
 def packed_states(encoder: Any, batch: Batch, first_only: bool = False, varlen: bool = False) -> list[Tensor]:
-    return run_layers(encoder, _AHEAD.pop(batch, None) or stage(encoder, batch, varlen), first_only, batch.recompute)
+    staged = _AHEAD.pop(batch) if batch in _AHEAD else stage(encoder, batch, varlen)
+    return run_layers(encoder, staged, first_only, batch.recompute)
 
 
 def run_layers(encoder: Any, staged: Staged, first_only: bool, recompute: bool = False) -> list[Tensor]:
