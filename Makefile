@@ -54,7 +54,8 @@ bench: install  ## Time each workload beside stock transformers
 gpu-check: $(VENV)/installed-dev  ## Check the numerics and time the kernels on a GPU, offline
 	$(VENV)/bin/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "error: no GPU")'
 	HF_HUB_OFFLINE=1 $(VENV)/bin/python -m pytest --numprocesses=4 tests/test_kernels.py tests/test_methods.py tests/test_maml.py
-	HF_HUB_OFFLINE=1 $(VENV)/bin/python -m benchmarks.compare --synthetic --steps 20 --seconds 330 --baselines tuned $(ARGS)
+	HF_HUB_OFFLINE=1 $(VENV)/bin/python -m benchmarks.compare --synthetic --steps 20 --seconds 330 \
+		--workloads reptile-1 reptile-8 --baselines tuned --kernels graphs varlen packed $(ARGS)
 
 test: $(VENV)/installed-dev  ## Run the tests
 	$(VENV)/bin/python -m pytest --numprocesses=2 --dist=loadgroup $(ARGS)

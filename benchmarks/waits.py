@@ -81,8 +81,8 @@ class Waits:
 
     def run(self) -> Iterator[Timing]:
         """A short run's first step and checkpoint, and then its model in use."""
-        train = {"tasks": ["nli-de"], "steps": 3}
-        config = self.config(train=train, target="nli-fa", checkpoint={"steps": 2}, max_rows={"dev": 8, "test": 8})
+        train, count = {"tasks": ["nli-de"], "steps": 3}, self.count(100)
+        config = self.config(train=train, target="nli-fa", checkpoint={"steps": 2}, max_rows={"dev": count, "test": 8})
         self.command("data", "fetch", config)
         began, logged = time.perf_counter(), list[float]()
         with subprocess.Popen([sys.executable, "-m", "metalearn", "run", config], stdout=subprocess.DEVNULL) as process:
@@ -95,7 +95,6 @@ class Waits:
         yield "from the command to the end of its first step", logged[0] - began
         yield "a checkpoint", logged[2] - logged[1] - json.loads(steps[2])["seconds"]
         (stage,) = self.folder.glob("runs/train-*")
-        count = self.count(100)
         yield f"predict, {count:,} pairs", self.command("predict", stage, self.rows(["nli-de"], count))[0]
         yield f"analyze, {count:,} rows", self.command("analyze", stage, f"--rows={count}")[0]
 
@@ -107,7 +106,10 @@ class Waits:
             (stage,) = json.loads(self.command("run", config, "--json")[1])["stages"]
             last = StageFolder.find(stage["dir"]).metrics()[-1]
             yield f"a step of 6 {name} windows, with {last['tokens']:,} tokens", last["seconds"]
-            yield f"predict, {count:,} {name} questions", self.command("predict", stage["dir"], self.rows([name], count))[0]
+            yield (
+                f"predict, {count:,} {name} questions",
+                self.command("predict", stage["dir"], self.rows([name], count))[0],
+            )
 
     def dreca(self) -> Iterator[Timing]:
         count, train = self.count(500), {"method": "protonet", "tasks": ["mine"], "steps": 0, "shot": 1, "queries": 1}

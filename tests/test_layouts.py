@@ -51,7 +51,7 @@ EXPERIMENTS = {
     "MAML": {
         "train": COMMON | {"method": "maml", "tasks": ["nli-en", "qa-fa"], "shot": 1, "queries": 1, "inner_lr": 0.05}
     },
-    "bf16": {"precision": "bf16", "train": REPTILE | {"outer_schedule": "constant"}},
+    "bf16": {"precision": "bf16", "kernels": "auto", "train": REPTILE | {"outer_schedule": "constant"}},
     "bf16, tiny steps": {"precision": "bf16", "train": REPTILE | {"lr": 1e-6}},
 }
 EXTRAS = ("with QA", "with DROP", "multi-task", "small memory", "DReCa", "MAML")

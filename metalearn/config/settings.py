@@ -261,8 +261,8 @@ class Runtime(Settings):
     """A folder whose files stand in for downloads. The default is $METALEARN_DATA."""
     parallel: Parallel = Parallel()
     memory: Memory = Memory()
-    kernels: Kernels = "auto"
-    """How the encoder runs: packed, varlen, graphs or compiled. auto is the fastest for the device and layout."""
+    kernels: Kernels = "packed"
+    """How the encoder runs: packed, varlen, graphs, compiled, or auto for the fastest that each stage can use."""
     checkpoint: Checkpointing = Checkpointing()
     wandb: Wandb = Field(default_factory=Wandb)
 

@@ -32,8 +32,7 @@ class Network(nn.Module):
         """Takes over `stock`, keeping of its vocabulary only `tokens` if they are given."""
         super().__init__()
         self.stock = stock
-        self.kernels: Kernels = "auto"
-        """Until a device decides what that means, it runs as packed."""
+        self.kernels: Kernels = "packed"
         self.output_layer = output_layer_name(stock)
         replace_dropout(stock)
         embedding = stock.get_input_embeddings()
@@ -105,9 +104,15 @@ class Network(nn.Module):
 
     def with_weights(self, weights: Weights, dtype: torch.dtype, device: torch.device) -> "Network":
         """A copy that holds `weights`, for scoring."""
-        network = self._copy({name: weight.to(device, dtype) for name, weight in weights.items()}).to(device).eval()
-        network.kernels = "varlen" if self.kernels != "packed" and has_flash_attention(device, dtype) else "packed"
-        if (device.type, dtype) == ("cpu", torch.bfloat16) and can_pack(self.stock.config):
+        packed_on_cpu = device.type == "cpu" and can_pack(self.stock.config)
+        # A whole vocabulary is most of the model, and is mapped from its file. Only the rows looked up are converted.
+        table = self.stock.get_input_embeddings().weight if packed_on_cpu else None
+        dtypes = {name: None if one is table else dtype for name, one in self.stock.named_parameters()}
+        network = self._copy({name: one.to(device, dtypes[name]) for name, one in weights.items()}).to(device).eval()
+        network.stock.get_input_embeddings().register_forward_hook(lambda _, __, rows: rows.to(dtype))
+        flash = self.kernels in ("auto", "varlen", "graphs") and has_flash_attention(device, dtype)
+        network.kernels = "varlen" if flash else "packed"
+        if packed_on_cpu and dtype == torch.bfloat16:
             prepack(network.stock.base_model)
         return network
 

@@ -42,7 +42,7 @@ def stage(encoder: Any, batch: Batch, varlen: bool) -> Staged:
     plans = (
         plan_varlen(batch.lengths, heads, device)
         if varlen
-        else plan_attention(batch.lengths, heads, encoder.dtype, device)
+        else plan_attention(batch.lengths, heads, encoder.embeddings.LayerNorm.weight.dtype, device)
     )
     return Staged(inputs, to_device(batch.starts, device), *plans)
 

@@ -24,8 +24,19 @@ _TOKENIZER = ("*token*.json", "vocab.*", "merges.txt", "*.model", "*.codes")
 class Pretrained:
     folder: Path
     config: dict[str, Any]
-    digest: str
-    tokenizer_digest: str
+    cache: Path
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """It reads all the weights, which predicting has no need of."""
+        return digest([self.config, self._digests(_WEIGHTS)])
+
+    @functools.cached_property
+    def tokenizer_digest(self) -> str:
+        return digest([self.config["model_type"], self._digests(_TOKENIZER)])
+
+    def _digests(self, patterns: tuple[str, ...]) -> dict[str, str]:
+        return {path.name: file_digest(path, self.cache) for path in _files(self.folder, patterns)}
 
     @property
     def max_length(self) -> int | None:
@@ -46,14 +57,11 @@ def find_model(name: str, cache: Path, download: bool = True) -> Pretrained:
         raise UserError(f"model {name}: {folder} has no tokenizer")
     try:
         config = json.loads((folder / "config.json").read_bytes())
-        model_type = config["model_type"]
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{folder / 'config.json'} is not the configuration of a transformers model") from None
-
-    def digests(patterns: tuple[str, ...]) -> dict[str, str]:
-        return {path.name: file_digest(path, cache) for path in _files(folder, patterns)}
-
-    return Pretrained(folder, config, digest([config, digests(_WEIGHTS)]), digest([model_type, digests(_TOKENIZER)]))
+    except ValueError:
+        config = None
+    if not isinstance(config, dict) or "model_type" not in config:
+        raise UserError(f"{folder / 'config.json'} is not the configuration of a transformers model")
+    return Pretrained(folder, config, cache)
 
 
 @functools.lru_cache(maxsize=1)
