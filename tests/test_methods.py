@@ -33,7 +33,7 @@ def seen(monkeypatch):
     """What the product drew, and each step's loss and unclipped gradients."""
     seen = {"batches": [], "losses": [], "gradients": []}
     forward, step, gradients_of = Learner.forward, PlainEngine.step, plain._gradients
-    monkeypatch.setattr(plain, "_CHUNK", {"cpu": 960, "cuda": 960})  # so that parameters straddle chunks
+    monkeypatch.setattr(plain, "_CHUNK", {"cpu": 768, "cuda": 768})  # so that parameters straddle chunks
 
     def recording_forward(learner, examples, *position):
         seen["batches"].append(examples.tolist())

@@ -15,6 +15,7 @@ from metalearn.model.network import Network
 
 _ALIGNMENT = 256  # matrix kernels want each weight to start on a vector boundary, and the norm takes rows of this size
 # A CPU's update is bound by memory, so all of it is done to one chunk while that is in the cache.
+# A multiple of the alignment, so that no chunk is all gap.
 _CHUNK = {"cpu": 2**19, "cuda": 2**40}
 
 
