@@ -26,7 +26,8 @@ def lifelike(base):
 
 def test_a_run_survives_kills_in_every_phase(tiny, tmp_path):
     """The quick form. `python -m tests.kills` is the long one."""
-    survived = kills.trial(tiny(), tmp_path, "reptile", ranks=2, random=random.Random(0), phases=kills.PHASES)
+    aim = random.Random(8)  # its last kill comes as publishing starts, so the run cannot end first
+    survived = kills.trial(tiny(), tmp_path, "reptile", ranks=2, random=aim, phases=kills.PHASES)
     assert [kill.phase for kill in survived] == list(kills.PHASES)
 
 
