@@ -124,7 +124,7 @@ def _result(stage: Stage, progress: Progress, scores: dict[str, Any]) -> dict[st
         "method": recipe.method,
         "parent": stage.parent,
         "target": recipe.target,
-        "zero_shot": stage.facts(recipe.target)["zero_shot"],
+        "zero_shot": stage.is_zero_shot(recipe.target),
         "kind": recipe.kind.name,
         "language": recipe.tasks[recipe.target].language if recipe.target else None,
         "metric": recipe.kind.metric,

@@ -81,15 +81,12 @@ class StageFolder:
 
     def tidy(self) -> None:
         """Checkpoints go only after publishing, so that a kill at any moment loses no training."""
-        for path in self._leftovers():
+        for path in [*self.path.glob("*checkpoints"), self.partial]:
             remove(path)
 
     def tidy_after_a_kill(self) -> None:
         if self.model.exists() and os.access(self.out, os.W_OK) and not is_held(self.lock):
             self.tidy()
-
-    def _leftovers(self) -> list[Path]:
-        return [*self.path.glob("*checkpoints"), *filter(Path.exists, [self.partial])]
 
 
 def to_run(out: Path, parents: dict[str, str | None]) -> list[str]:

@@ -64,7 +64,7 @@ def plan_cells(grid: Grid, cells: Sequence[Cell], chosen: Sequence[Cell], dry_ru
         unlike = _differences(last, recipes(original.experiments[0], name)[-1]) if original else []
         finals = list(dict.fromkeys(planner.names[chain[-1].key] for chain in cell_chains))
         stage, target = planner.plan.stages[finals[0]].stage, cell.experiments[0].target
-        facts = last.for_target(target).facts | ({"zero_shot": False} if stage and target in stage.seen else {})
+        facts = last.for_target(target).facts | ({"zero_shot": stage.is_zero_shot(target)} if stage else {})
         planner.plan.cells.append(CellRecord(cell.labels, finals, facts, cell.published, cell.citation, unlike))
     return planner.plan
 

@@ -71,10 +71,9 @@ class Stage(Settings):
     def name(self) -> str:
         return f"{self.recipe.role}-{self.recipe.method}-{digest(self.identity)[:12]}"
 
-    def facts(self, target: str | None) -> dict[str, Any]:
-        """The recipe's, as one of the stage's targets sees them, and as the data bears them out."""
-        facts = self.recipe.for_target(target).facts
-        return facts | {"zero_shot": facts["zero_shot"] and target not in self.seen}
+    def is_zero_shot(self, target: str | None) -> bool:
+        """For one of the stage's targets: by the settings, and as the data bears them out."""
+        return self.recipe.for_target(target).zero_shot and target not in self.seen
 
     def store(self, task: str, split: str, of: Split | None = None) -> TokenStore:
         """The rows of a split that the stage uses. `of` is the same split under another tokenizer."""

@@ -114,7 +114,8 @@ def _config(stage: "Stage") -> dict[str, Any]:
     recipe = stage.recipe
     stages = {one.role: one.settings for one in filter(None, [recipe.parent, recipe])}
     common = recipe.model_dump(mode="json", include={"precision", "dropout", "max_length", "max_rows"})
-    return {**stage.facts(recipe.target), **common, "settings": stages, "stage": stage.name, "parent": stage.parent}
+    facts = recipe.facts | {"zero_shot": stage.is_zero_shot(recipe.target)}
+    return {**facts, **common, "settings": stages, "stage": stage.name, "parent": stage.parent}
 
 
 @contextmanager
