@@ -5,6 +5,7 @@ It shares nothing with the product but the list of which examples each step drew
 
 import copy
 import csv
+import re
 
 import torch
 import torch.nn.functional as F
@@ -41,13 +42,19 @@ class Reference:
         self.losses, self.gradients = [], []
 
     def optimizer(self):
-        named = dict(self.model.named_parameters())
-        exempt = {name for name in named if name.endswith("bias") or "norm" in name.lower()}
-        groups = [
-            {"params": [named[name] for name in named if name not in exempt]},
-            {"params": [named[name] for name in exempt], "weight_decay": 0.0},
-        ]
-        return torch.optim.AdamW(groups, eps=self.settings["adam_epsilon"], weight_decay=self.settings["weight_decay"])
+        settings, top = self.settings, self.model.config.num_hidden_layers + 1
+        groups = []
+        for name, parameter in self.model.named_parameters():
+            layer = re.search(r"\.layer\.(\d+)\.", name)
+            height = int(layer[1]) + 1 if layer else 0 if ".embeddings" in name else top
+            parameter.requires_grad_(height > settings.get("frozen_layers", -1))
+            exempt = name.endswith("bias") or "norm" in name.lower()
+            decay, factor = (
+                0.0 if exempt else settings["weight_decay"],
+                settings.get("layer_decay", 1) ** (top - height),
+            )
+            groups.append({"params": [parameter], "weight_decay": decay, "factor": factor})
+        return torch.optim.AdamW(groups, eps=settings["adam_epsilon"])
 
     def forward(self, examples):
         rows = [self.rows[number] for number in examples]
@@ -68,7 +75,7 @@ class Reference:
         self.gradients.append({name: p.grad.clone() for name, p in self.model.named_parameters() if p.grad is not None})
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.settings["clip"])
         for group in optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["factor"]
         optimizer.step()
 
     def fit(self, optimizer, examples, lr):

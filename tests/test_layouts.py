@@ -47,6 +47,7 @@ EXPERIMENTS = {
         "drop_max_length": 64,
     },
     "small memory": {"train": REPTILE | {"steps": 2}, "memory": {"micro_batches": 3, "recompute": True}},
+    "frozen": {"train": COMMON | {"batch_size": 7, "eval_every": 1, "frozen_layers": 1, "layer_decay": 0.5}},
     "DReCa": {"train": COMMON | {"method": "protonet", "tasks": ["nli-en"], "shot": 2, "dreca": True}},
     "MAML": {
         "train": COMMON | {"method": "maml", "tasks": ["nli-en", "qa-fa"], "shot": 1, "queries": 1, "inner_lr": 0.05}
@@ -54,7 +55,7 @@ EXPERIMENTS = {
     "bf16": {"precision": "bf16", "kernels": "auto", "train": REPTILE | {"outer_schedule": "constant"}},
     "bf16, tiny steps": {"precision": "bf16", "train": REPTILE | {"lr": 1e-6}},
 }
-EXTRAS = ("with QA", "with DROP", "multi-task", "small memory", "DReCa", "MAML")
+EXTRAS = ("with QA", "with DROP", "multi-task", "small memory", "frozen", "DReCa", "MAML")
 FP32 = [name for name in EXPERIMENTS if not name.startswith("bf16") and name not in EXTRAS]
 BF16 = [name for name in EXPERIMENTS if name.startswith("bf16")]
 # name, ranks, shards, ZeRO stage
@@ -65,12 +66,12 @@ FP32_CASES = [
     *(("with QA", 4, 2, zero) for zero in (1, 2, 3)),
     *(("small memory", 4, 2, zero) for zero in (1, 2, 3)),
     *(("with DROP", 4, 2, zero) for zero in (2, 3)),
-    *(("multi-task", 2, 1, zero) for zero in (1, 3)),
+    *((name, 2, 1, zero) for name in ("multi-task", "frozen") for zero in (1, 3)),
     *((name, 3, 1, 2) for name in EXTRAS),
 ]
 BF16_LAYOUTS = [(2, 1, 2), (4, 2, 1), (4, 2, 2), (4, 2, 3)]
 BF16_CASES = [(name, *layout) for name in BF16 for layout in BF16_LAYOUTS]
-RESUMED = ("supervised", "protonet", "queue of 5", "with QA")
+RESUMED = ("supervised", "protonet", "queue of 5", "with QA", "frozen")
 
 
 class Runs:

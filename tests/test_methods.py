@@ -1,5 +1,6 @@
 """Loss, gradients and updated weights against the plain reference."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -68,14 +69,16 @@ def check_against_reference(base, settings, seen):
     assert seen["losses"] == pytest.approx(reference.losses, abs=2e-5)
     logged = [record["loss"] for record in metrics(trained)]
     assert logged == pytest.approx(np.reshape(reference.losses, (settings["steps"], -1)).mean(1), abs=2e-5)
+    (table,) = (name for name in weights(start) if "word_embeddings" in name)
     for actual, expected in zip(seen["gradients"], reference.gradients, strict=True):
-        (table,) = (name for name in actual if "word_embeddings" in name)
-        spread = torch.zeros_like(expected[table])
-        spread[seen["tokens"]] = actual[table][:-1]
-        torch.testing.assert_close(actual | {table: spread}, expected, atol=5e-5, rtol=1e-4)
+        if table in actual:
+            spread = torch.zeros_like(expected[table])
+            spread[seen["tokens"]] = actual[table][:-1]
+            actual[table] = spread
+        torch.testing.assert_close(actual, expected, atol=5e-5, rtol=1e-4)
     assert_same_weights(weights(trained), reference.model.state_dict(), 1e-5)
     unused_row_moved = not torch.equal(weights(trained)[table][-1], weights(start)[table][-1])
-    assert unused_row_moved == bool(settings["weight_decay"])
+    assert unused_row_moved == (bool(settings["weight_decay"]) and "frozen_layers" not in settings)
 
 
 @pytest.mark.parametrize("weight_decay", [0.0, 0.5])
@@ -90,6 +93,44 @@ def test_method_matches_plain_torch(base, tiny, seen, case, model_type, weight_d
 def test_encoders_that_are_not_packed_match_too(base, tiny, seen, model_type):
     settings = CASES["reptile"] | OPTIMISER | {"steps": 2, "clip": 2.0, "weight_decay": 0.5}
     check_against_reference(base | {"model": str(tiny(model_type))}, settings, seen)
+
+
+@pytest.mark.parametrize("model_type", ["xlm-roberta", "bert", "distilbert"])
+@pytest.mark.parametrize(
+    ("case", "layers"),
+    [
+        ("supervised", {"layer_decay": 0.5}),
+        ("supervised", {"frozen_layers": 2}),
+        ("protonet", {"frozen_layers": 0, "layer_decay": 0.7}),
+        ("reptile", {"frozen_layers": 1}),
+    ],
+)
+def test_frozen_layers_and_falling_rates_match_too(base, tiny, seen, case, layers, model_type):
+    if (case, model_type) == ("protonet", "distilbert"):
+        case = "reptile"  # the reference knows no embedding for it
+    settings = CASES[case] | OPTIMISER | layers | {"steps": 2, "clip": 2.0, "weight_decay": 0.5}
+    check_against_reference(base | {"model": str(tiny(model_type))}, settings, seen)
+
+
+@pytest.mark.parametrize("method", ["supervised", "maml"])
+def test_frozen_weights_keep_every_bit_in_bf16(base, method):
+    start = weights(train(base, steps=0))
+    trained = weights(train(base | {"precision": "bf16"}, method=method, steps=2, frozen_layers=1, **OPTIMISER))
+    unmoved = {name for name in start if torch.equal(start[name], trained[name])}
+    assert unmoved == {name for name in start if ".embeddings." in name or ".layer.0." in name}
+
+
+def test_more_frozen_layers_than_the_model_has_are_refused(base):
+    with pytest.raises(metalearn.UserError, match=r"train\.frozen_layers is 3, but .* has 2 layers"):
+        train(base, frozen_layers=3)
+
+
+def test_layer_settings_that_do_nothing_are_no_part_of_a_stage(base):
+    """So stages that were finished without them keep their names."""
+    stage = train(base, steps=0, frozen_layers=None, layer_decay=1)
+    identity = json.loads(Path(stage["dir"], "provenance.json").read_text())["identity"]
+    assert "lr" in identity["settings"]
+    assert not identity["settings"].keys() & {"frozen_layers", "layer_decay"}
 
 
 def test_an_epoch_holds_every_example_once_in_a_new_order(base, seen):

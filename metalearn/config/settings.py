@@ -169,6 +169,11 @@ class StageSettings(Settings):
     """AdamW's learning rate."""
     reasoning_lr_factor: PositiveFloat = 10.0
     """How many times `lr` DROP's number-aware heads learn at."""
+    # These two are left out of a dump when they do nothing, so that they do not enter such a stage's name.
+    frozen_layers: NonNegativeInt | None = Field(None, exclude_if=lambda layers: layers is None)
+    """Leave the embeddings and this many of the lowest layers as they are. 0 freezes the embeddings alone."""
+    layer_decay: float = Field(1.0, gt=0, le=1, exclude_if=lambda decay: decay == 1)
+    """Each layer, and then the embeddings, learn at this share of the rate above. The heads learn at `lr`."""
     schedule: Literal["constant", "linear"] = "constant"
     """Whether the rate stays, or falls to 0 over the stage."""
     warmup: Fraction = 0.0

@@ -11,6 +11,7 @@ from torch import Tensor
 from metalearn.config.settings import StageSettings
 from metalearn.data.corpus import Batch
 from metalearn.engine.mesh import Mesh
+from metalearn.model.layers import freeze, rate_factors
 from metalearn.model.network import Network, Weights
 
 Flat = list[Tensor]
@@ -49,12 +50,16 @@ class Moments:
 class Engine(ABC):
     forward: Callable[[Batch, str], tuple[Tensor, Tensor]]
     weights: Flat
-    """This rank's share of the fp32 master weights. Call `refresh` after changing them."""
+    """This rank's share of the fp32 master weights, but for frozen ones. Call `refresh` after changing them."""
     _pieces: dict[str, Piece]
 
-    def __init__(self, network: Network, mesh: Mesh) -> None:
+    def __init__(self, network: Network, mesh: Mesh, settings: StageSettings) -> None:
         self.network, self.mesh = network, mesh
-        self._shapes = {name: parameter.shape for name, parameter in network.stock.named_parameters()}
+        if settings.frozen_layers is not None:
+            freeze(network.stock, settings.frozen_layers)
+        self._parameters = {name: one for name, one in network.stock.named_parameters() if one.requires_grad}
+        self._shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
+        self._frozen = {name: one for name, one in network.weights().items() if name not in self._parameters}
 
     @abstractmethod
     def step(self, loss: Tensor, lr: float, head: str) -> None:
@@ -91,6 +96,10 @@ class Engine(ABC):
         self.use_moments(moments)
         return moments
 
+    def model(self) -> Weights:
+        """All the weights as they are now. Every rank of the group must call this."""
+        return self._frozen | self.gather(self.weights)
+
     @torch.no_grad()
     def gather(self, flats: Flat) -> Weights:
         """Whole tensors by name, with no trace of the layout. Every rank of the group must call this."""
@@ -109,12 +118,15 @@ class Engine(ABC):
 
 
 def parameter_groups(network: Network, settings: StageSettings) -> list[dict[str, Any]]:
-    """Each becomes one flat tensor: the matrices and the vectors, of the encoder and of each head that may rest."""
-    groups: dict[tuple[str | None, bool], list[Tensor]] = {}
+    """Each becomes one flat tensor: the matrices and the vectors, of each rate and of each head that may rest."""
+    factors = rate_factors(network.stock, settings.layer_decay) if settings.layer_decay < 1 else {}
+    groups: dict[tuple[str | None, bool, float], list[Tensor]] = {}
     for name, parameter in network.stock.named_parameters():
-        groups.setdefault((network.head_of(name), parameter.ndim > 1), []).append(parameter)
+        if parameter.requires_grad:
+            head = network.head_of(name)
+            factor = settings.reasoning_lr_factor if head == "reasoning" else factors.get(name, 1.0)
+            groups.setdefault((head, parameter.ndim > 1, factor), []).append(parameter)
     return [
-        {"params": parameters, "head": head, "weight_decay": settings.weight_decay if decays else 0.0}
-        | {"lr_factor": settings.reasoning_lr_factor if head == "reasoning" else 1.0}
-        for (head, decays), parameters in groups.items()
+        {"params": members, "head": head, "weight_decay": settings.weight_decay if decays else 0.0, "lr_factor": factor}
+        for (head, decays, factor), members in groups.items()
     ]

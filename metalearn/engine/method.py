@@ -84,7 +84,7 @@ class Method(ABC, Generic[S]):
 
     def model(self, scorer: Scorer) -> Weights:
         """The weights to score and export at this point."""
-        return self.engine.gather(self.engine.weights)
+        return self.engine.model()
 
     def lr(self, step: int) -> float:
         rising = math.ceil(self.settings.warmup * self.steps)

@@ -34,9 +34,8 @@ class _Chunk:
 
 class PlainEngine(Engine):
     def __init__(self, network: Network, mesh: Mesh, settings: StageSettings, dtype: torch.dtype) -> None:
-        super().__init__(network, mesh)
+        super().__init__(network, mesh, settings)
         self.forward, self._settings = network, settings
-        self._parameters = dict(network.stock.named_parameters())
         names = {parameter: name for name, parameter in self._parameters.items()}
         self._groups = parameter_groups(network, settings)
         self.weights, self._pieces = [], {}
@@ -51,6 +50,8 @@ class PlainEngine(Engine):
         self._working = [flat.to(dtype) for flat in self.weights]  # in fp32, the master weights themselves
         for name, view in self.views(self._working).items():
             self._parameters[name].data = view
+        for name, frozen in self._frozen.items():
+            network.stock.get_parameter(name).data = frozen.to(dtype)
         network.to(mesh.world.device)
         self._chunks, self._accumulating = list(self._cut_into_chunks()), False
 

@@ -23,9 +23,9 @@ _BUCKET = 2**24
 
 class ZeroEngine(Engine):
     def __init__(self, network: Network, mesh: Mesh, settings: StageSettings, dtype: torch.dtype, stage: int):
-        super().__init__(network, mesh)
+        super().__init__(network, mesh, settings)
         self._stage = stage
-        names = {parameter: name for name, parameter in network.stock.named_parameters()}
+        names = {parameter: name for name, parameter in self._parameters.items()}
         original = {name: parameter.detach() for parameter, name in names.items()}
         self._optimizer = torch.optim.AdamW(parameter_groups(network, settings), eps=settings.adam_epsilon, fused=True)
         self._deepspeed, self._zero, _, _ = import_deepspeed(mesh.world.device).initialize(

@@ -39,6 +39,7 @@ class Preparer:
 
     def _prepared(self, recipe: Recipe) -> Stage:
         model, parent = self._model(recipe.model, recipe), self.stage(recipe.parent) if recipe.parent else None
+        _check_layers(recipe, model)
         data: dict[str, dict[str, Split]] = {}
         for name, split in recipe.splits:
             data.setdefault(name, {})[split] = self._split(recipe, name, split, model)
@@ -114,6 +115,12 @@ def read_split(task: Task, split: str, paths: list[Path]) -> Examples:
     for source, path in zip(task.sources(split), paths, strict=True):
         examples.extend(task_kind(task.kind).read(path, source, task.language))
     return examples
+
+
+def _check_layers(recipe: Recipe, model: Pretrained) -> None:
+    frozen = recipe.settings.get("frozen_layers", 0)
+    if model.layers is not None and frozen > model.layers:
+        raise UserError(f"{recipe.role}.frozen_layers is {frozen}, but {recipe.model} has {model.layers} layers")
 
 
 def _check_sizes(stage: Stage) -> None:

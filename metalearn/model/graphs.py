@@ -50,7 +50,8 @@ class GraphedEncoder:
     def __init__(self, encoder: Any) -> None:
         self._encoder, self._weights = encoder, _weights_of(encoder)
         # Autograd ties each weight to a stream, so capturing has its own weights, over the same memory.
-        self._twin = copy.deepcopy(encoder, {id(one): nn.Parameter(one.detach()) for one in encoder.parameters()})
+        twins = {id(one): nn.Parameter(one.detach(), one.requires_grad) for one in encoder.parameters()}
+        self._twin = copy.deepcopy(encoder, twins)
         self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         self._captures: dict[tuple[Any, ...], _Capture] = {}
         self.gradients = [torch.empty_like(weight) for weight in self._weights]
@@ -105,7 +106,7 @@ class _Replay(torch.autograd.Function):
 
 
 def _weights_of(encoder: Any) -> list[Tensor]:
-    return [*encoder.embeddings.parameters(), *encoder.encoder.parameters()]
+    return [one for one in (*encoder.embeddings.parameters(), *encoder.encoder.parameters()) if one.requires_grad]
 
 
 def _tensors_of(staged: Staged) -> list[Tensor]:

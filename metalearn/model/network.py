@@ -73,7 +73,8 @@ class Network(nn.Module):
         encoder = self.stock.base_model
         if not can_pack(self.stock.config):
             return padded_states(encoder, batch)[-1]
-        whole_training_pass = self.training and torch.is_grad_enabled() and not batch.recompute
+        learning = self.training and encoder.encoder.layer[-1].output.dense.weight.requires_grad
+        whole_training_pass = learning and torch.is_grad_enabled() and not batch.recompute
         if self.kernels == "graphs" and whole_training_pass:
             return self._graphed(batch, first_only)
         if self.kernels == "compiled" and whole_training_pass:

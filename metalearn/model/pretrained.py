@@ -39,6 +39,10 @@ class Pretrained:
         return {path.name: file_digest(path, self.cache) for path in _files(self.folder, patterns)}
 
     @property
+    def layers(self) -> int | None:
+        return self.config.get("num_hidden_layers", self.config.get("n_layers"))
+
+    @property
     def max_length(self) -> int | None:
         positions = self.config.get("max_position_embeddings")
         return positions and positions - 2 * (self.config["model_type"] in ROBERTA_FAMILY)
