@@ -131,6 +131,7 @@ def _has_bf16(device: torch.device) -> bool:
 def claim_device() -> torch.device:
     if not torch.cuda.is_available():
         _reuse_freed_memory()
+        _keep_few_kernels()
         return torch.device("cpu")
     # A scheduler may show each rank its own GPU alone.
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
@@ -146,3 +147,13 @@ def _reuse_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, -1)
+
+
+def _keep_few_kernels() -> None:
+    """oneDNN and torch each keep the bf16 kernels of 1,024 shapes, and nearly every packed batch has new shapes.
+
+    Those small, lasting blocks cut the heap into gigabytes of gaps, which slow every allocation. Both limits are read
+    at the first matrix product.
+    """
+    for limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(limit, "64")
