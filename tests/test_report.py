@@ -130,6 +130,9 @@ def test_the_report_of_a_grid_with_seeds_a_gap_and_awkward_names(base, tmp_path)
     assert cells["method=protonet finetune=none"]["baseline"] == "method=supervised finetune=none"
     assert float(cells[meta]["gain"]) == pytest.approx(100 * (right(meta).mean() - right(plain).mean()))
     assert float(cells[meta]["test_sd"]) == pytest.approx(100 * right(meta).mean(1).std(ddof=1))
+    (stages,) = (cell.stages for cell in manifest.cells if cell.name == meta)
+    on_dev = [StageFolder(manifest.out, stage).result()["dev_score"] for stage in stages]
+    assert float(cells[meta]["dev_sd"]) == pytest.approx(np.std(on_dev, ddof=1))
     assert float(cells[meta]["hard (overlap)"]) == pytest.approx(100 * right(meta)[:, ::5].mean())
     (best,) = (cell for cell in cells.values() if cell["best_on_dev"] == "True")
     assert float(best["dev"]) == max(float(cell["dev"] or 0) for cell in cells.values())

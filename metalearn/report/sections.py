@@ -9,7 +9,7 @@ from metalearn.experiments.manifest import ENDINGS, Manifest, cell_name
 from metalearn.report.comparison import Finding, best_of_each_target
 from metalearn.report.formats import figure_text
 from metalearn.report.statistics import Estimate
-from metalearn.report.tables import UNLIKE, caveat, record_rows
+from metalearn.report.tables import UNLIKE, caveat, record_rows, with_spread
 
 BEST, GAP = "★", "…"
 _CITATION = re.compile(r"(.*?)(?:, row (\d+))?")
@@ -62,8 +62,8 @@ def _ours(finding: Finding) -> str:
     result = finding.result
     if not result.seeds:
         return GAP
-    text = figure_text(result.test) if result.test is not None else f"{figure_text(result.dev) or 'unscored'} (dev)"
-    text += f" ± {result.test_spread:.2f}" if result.test_spread is not None else ""
+    on_dev = f"{with_spread(result.dev, result.dev_spread) or 'unscored'} (dev)"
+    text = with_spread(result.test, result.test_spread) or on_dev
     return text + f" ({result.seeds} of {len(finding.cell.stages)} seeds)" * (result.seeds < len(finding.cell.stages))
 
 

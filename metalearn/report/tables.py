@@ -19,9 +19,10 @@ class CellResult:
     seeds: int
     """How many of its seeds have finished. The scores are their mean."""
     dev: float | None
+    dev_spread: float | None
+    """The standard deviation over seeds."""
     test: float | None
     test_spread: float | None
-    """The standard deviation over seeds."""
     test_rows: int | None
     test_rows_in_training: int
 
@@ -36,6 +37,7 @@ class CellResult:
             "test_n_in_training": self.test_rows_in_training,
             "published": self.cell.published,
             "published_in": self.cell.citation,
+            "dev_sd": self.dev_spread,
         }
 
 
@@ -54,13 +56,16 @@ def _cell_result(cell: CellRecord, folders: list[StageFolder]) -> CellResult:
         result["dev_score"] for result in results if not result["target"] and result["chosen_on"]
     ]
     test, rows = on_target("test"), on_target("test", "n")
-    spread = statistics.stdev(test) if len(test) > 1 else None
     seen = max((result.get("test_rows_in_training", {}).get(cell.facts["target"], 0) for result in results), default=0)
-    return CellResult(cell, len(results), _mean(dev), _mean(test), spread, rows[0] if rows else None, seen)
+    return CellResult(cell, len(results), *_over_seeds(dev), *_over_seeds(test), rows[0] if rows else None, seen)
 
 
-def _mean(values: list[float]) -> float | None:
-    return statistics.fmean(values) if values else None
+def _over_seeds(values: list[float]) -> tuple[float | None, float | None]:
+    return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
+
+
+def with_spread(figure: float | None, spread: float | None) -> str:
+    return figure_text(figure) + (f" ± {spread:.2f}" if spread is not None else "")
 
 
 def readable_rows(results: Sequence[CellResult]) -> tuple[list[str], list[list[str]]]:
@@ -69,9 +74,8 @@ def readable_rows(results: Sequence[CellResult]) -> tuple[list[str], list[list[s
         {
             "cell": result.cell.name,
             "seeds": f"{result.seeds}/{len(result.cell.stages)}",
-            "dev": figure_text(result.dev),
-            "test": figure_text(result.test)
-            + (f" ± {result.test_spread:.2f}" if result.test_spread is not None else ""),
+            "dev": with_spread(result.dev, result.dev_spread),
+            "test": with_spread(result.test, result.test_spread),
             "n": str(result.test_rows or ""),
             "published": figure_text(result.cell.published) + UNLIKE * bool(result.cell.unlike),
             "also in training": str(result.test_rows_in_training or ""),
