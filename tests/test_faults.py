@@ -96,6 +96,22 @@ def test_memory_stays_flat_over_5000_steps(lifelike, monkeypatch):
     assert resident[5000] - resident[1000] < 4 * 2**20  # a kilobyte in each step would be too much
 
 
+def test_memory_stays_flat_over_many_shapes():
+    """In a process of its own, because the libraries size their caches once."""
+    script = (
+        "import psutil, torch\n"
+        "from metalearn.engine.world import claim_device\n"
+        "claim_device()\n"
+        "for rows in range(100, 600):\n"
+        "    torch.ones(rows, 128, dtype=torch.bfloat16) @ torch.ones(128, 128, dtype=torch.bfloat16)\n"
+        "    print(psutil.Process().memory_info().rss)\n"
+    )
+    unset = {name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")}
+    done = subprocess.run([sys.executable, "-c", script], env=unset, cwd=ROOT, capture_output=True, check=True)
+    resident = list(map(int, done.stdout.split()))
+    assert resident[-1] - resident[100] < 64 * 2**20  # with either cache at its usual size, over 150 MB
+
+
 class Crash(Exception):
     pass
 

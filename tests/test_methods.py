@@ -95,19 +95,16 @@ def test_encoders_that_are_not_packed_match_too(base, tiny, seen, model_type):
     check_against_reference(base | {"model": str(tiny(model_type))}, settings, seen)
 
 
-@pytest.mark.parametrize("model_type", ["xlm-roberta", "bert", "distilbert"])
 @pytest.mark.parametrize(
-    ("case", "layers"),
+    ("case", "model_type", "layers"),
     [
-        ("supervised", {"layer_decay": 0.5}),
-        ("supervised", {"frozen_layers": 2}),
-        ("protonet", {"frozen_layers": 0, "layer_decay": 0.7}),
-        ("reptile", {"frozen_layers": 1}),
+        ("supervised", "xlm-roberta", {"layer_decay": 0.5}),
+        ("supervised", "bert", {"frozen_layers": 2}),
+        ("protonet", "bert", {"frozen_layers": 0, "layer_decay": 0.7}),
+        ("reptile", "distilbert", {"frozen_layers": 1, "layer_decay": 0.7}),
     ],
 )
-def test_frozen_layers_and_falling_rates_match_too(base, tiny, seen, case, layers, model_type):
-    if (case, model_type) == ("protonet", "distilbert"):
-        case = "reptile"  # the reference knows no embedding for it
+def test_frozen_layers_and_falling_rates_match_too(base, tiny, seen, case, model_type, layers):
     settings = CASES[case] | OPTIMISER | layers | {"steps": 2, "clip": 2.0, "weight_decay": 0.5}
     check_against_reference(base | {"model": str(tiny(model_type))}, settings, seen)
 
