@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from metalearn.engine.base import Flat, State
     from metalearn.engine.learner import Learner
 
+_LATE_FALL = 0.3
+
 
 class ReptileSettings(EpisodicSettings):
     inner_steps: PositiveInt = 3
@@ -29,8 +31,8 @@ class ReptileSettings(EpisodicSettings):
     """parallel starts every task from the same weights (Eq. 3); serial starts each where the last one ended."""
     outer_lr: PositiveFloat = 1.0
     """The outer step, beta."""
-    outer_schedule: Literal["constant", "linear"] = "linear"
-    """Whether beta stays, or falls to 0 over the stage."""
+    outer_schedule: Literal["constant", "linear", "late"] = "linear"
+    """Whether beta stays, falls to 0 over the stage, or falls to 0 over its last 30% alone."""
     outer_momentum: Fraction = 0.0
     """Nesterov momentum on the outer step."""
     adam_state: Literal["reset", "keep"] = "reset"
@@ -107,7 +109,9 @@ class Reptile(Episodic[ReptileSettings]):
             for velocity, delta in zip(self._velocity, self._delta, strict=True):
                 velocity.mul_(settings.outer_momentum).add_(delta)
                 delta.add_(velocity, alpha=settings.outer_momentum)
-        beta = settings.outer_lr * (1 - step / self.steps if settings.outer_schedule == "linear" else 1)
+        left = 1 - step / self.steps
+        share = {"constant": 1, "linear": left, "late": min(1, left / _LATE_FALL)}[settings.outer_schedule]
+        beta = settings.outer_lr * share
         for weights, theta, delta in self.engine.changing(self._theta, self._delta):
             weights.copy_(theta.add_(delta, alpha=beta))
             delta.zero_()
