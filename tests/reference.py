@@ -7,6 +7,7 @@ import copy
 import csv
 import re
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -103,13 +104,15 @@ class Reference:
 
     def reptile(self, batches):
         settings, batches, parameters = self.settings, iter(batches), list(self.model.parameters())
-        serial, momentum = settings.get("update") == "serial", settings.get("outer_momentum", 0)
+        serial = settings.get("update") == "serial"
+        defaults = (1, "linear", 0) if serial else (1.2, "late", 0.5)
+        beta, schedule, momentum = map(settings.get, ("outer_lr", "outer_schedule", "outer_momentum"), defaults)
         outer = torch.optim.SGD(parameters, momentum=momentum, nesterov=momentum > 0)
         kept = [self.optimizer() for _ in range(settings["queue"])]
         for step in range(settings["steps"]):
             theta, endings = copy.deepcopy(self.model.state_dict()), []
             for slot in range(settings["queue"]):
-                keep = settings.get("adam_state", "keep" if serial else "reset") == "keep"
+                keep = settings.get("adam_state", "keep") == "keep"
                 optimizer = kept[0 if serial else slot] if keep else self.optimizer()
                 for _ in range(settings["inner_steps"]):
                     self.fit(optimizer, next(batches), settings["lr"])
@@ -118,6 +121,6 @@ class Reference:
                     self.model.load_state_dict(theta)
             for name, parameter in self.model.named_parameters():
                 parameter.grad = torch.stack([theta[name] - ending[name] for ending in endings]).mean(0)
-            falling = 1 if settings.get("outer_schedule") == "constant" else 1 - step / settings["steps"]
-            outer.param_groups[0]["lr"] = settings.get("outer_lr", 1) * falling
+            begins = {"constant": 1, "linear": 0, "late": 0.7}[schedule]
+            outer.param_groups[0]["lr"] = np.interp(step / settings["steps"], [begins, 1], [beta, 0])
             outer.step()

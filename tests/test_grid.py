@@ -72,6 +72,12 @@ def test_a_dry_run_needs_no_data_or_model_and_writes_nothing(elsewhere, name):
     assert not list(elsewhere.iterdir())
 
 
+def test_the_disk_estimate_counts_each_of_reptiles_adam_states(base):
+    train = {"method": "reptile", "tasks": ["nli-en"], "queue": 6, "steps": 1}
+    disk = dry_run(grid_of(base | {"train": train})).disk
+    assert disk.checkpoints == 3 * disk.models * (2 + 1 + 2 * 6)  # weights and best weights, velocity, moments
+
+
 def test_axes_cross_and_shared_stages_stand_once(elsewhere):
     axes = {"method": ["supervised", "reptile"], "shot": [1, 4], "finetune": ["none", "supervised"], "seed": [0, 1, 2]}
     rows = [{"name": "alone", "settings": {"train": None, "finetune": {}}}]

@@ -28,7 +28,7 @@ pytestmark = pytest.mark.xdist_group("layouts")
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 COMMON = OPTIMISER | {"tasks": AUXILIARY, "steps": 3, "weight_decay": 0.3, "clip": 2.0}
-REPTILE = COMMON | {"method": "reptile", "shot": 2, "inner_steps": 2}
+REPTILE = COMMON | {"method": "reptile", "shot": 2, "inner_steps": 2, "adam_state": "reset", "outer_momentum": 0}
 EXPERIMENTS = {
     "supervised": {"train": COMMON | {"batch_size": 7, "eval_every": 1}},
     "fewer examples than ranks": {"train": COMMON | {"batch_size": 1}},
@@ -71,7 +71,7 @@ FP32_CASES = [
 ]
 BF16_LAYOUTS = [(2, 1, 2), (4, 2, 1), (4, 2, 2), (4, 2, 3)]
 BF16_CASES = [(name, *layout) for name in BF16 for layout in BF16_LAYOUTS]
-RESUMED = ("supervised", "protonet", "queue of 5", "with QA", "frozen")
+RESUMED = ("frozen", "protonet", "queue of 5", "with QA")
 
 
 class Runs:

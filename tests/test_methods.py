@@ -18,8 +18,9 @@ REPTILE = {"method": "reptile", "shot": 2, "queue": 3, "inner_steps": 2}
 PROTONET = {"method": "protonet", "shot": 2, "queries": 1}
 CASES = {
     "supervised": {"method": "supervised", "batch_size": 7},
-    "reptile": REPTILE,
-    "reptile 2-way, Adam kept": REPTILE | {"way": 2, "adam_state": "keep"},
+    "reptile": REPTILE | {"steps": 4},  # the last of them is in the late fall
+    "reptile as in the paper": REPTILE
+    | {"way": 2, "adam_state": "reset", "outer_lr": 1, "outer_momentum": 0, "outer_schedule": "linear"},
     "reptile with momentum": REPTILE | {"outer_momentum": 0.7, "outer_lr": 0.6, "outer_schedule": "constant"},
     "reptile serial": REPTILE | {"update": "serial"},
     "reptile serial, Adam reset": REPTILE | {"update": "serial", "adam_state": "reset"},
@@ -85,7 +86,7 @@ def check_against_reference(base, settings, seen):
 @pytest.mark.parametrize("model_type", ["xlm-roberta", "bert"])
 @pytest.mark.parametrize("case", CASES)
 def test_method_matches_plain_torch(base, tiny, seen, case, model_type, weight_decay):
-    settings = CASES[case] | OPTIMISER | {"steps": 3, "clip": 2.0, "weight_decay": weight_decay}
+    settings = {"steps": 3} | CASES[case] | OPTIMISER | {"clip": 2.0, "weight_decay": weight_decay}
     check_against_reference(base | {"model": str(tiny(model_type))}, settings, seen)
 
 

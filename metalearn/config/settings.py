@@ -193,6 +193,11 @@ class StageSettings(Settings):
             raise ValueError("give steps or epochs, not both")
         return self
 
+    @property
+    def optimiser_copies(self) -> int:
+        """The size of the optimiser's state in a checkpoint, in copies of the weights."""
+        return 2
+
     def training_tasks(self) -> list[str]:
         """Every task whose training rows the stage sees."""
         return self.tasks

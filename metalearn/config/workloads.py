@@ -12,7 +12,8 @@ def workload_experiment(workload: str, shot: int, timed_steps: int, changes: Map
     episodic = {"method": workload, "shot": shot, "steps": steps}
     on_target = {"train": None, "target": "nli-fa", "finetune": {"steps": steps}}
     settings: dict[str, dict[str, Any]] = {
-        "reptile": {"train": episodic | {"way": 2}},
+        # The paper's update, which is what the stock code beside it computes.
+        "reptile": {"train": episodic | {"way": 2, "outer_lr": 1, "outer_momentum": 0, "adam_state": "reset"}},
         "protonet": {"train": episodic},
         "finetune": on_target,
         "evaluate": on_target | {"max_rows": {"test": 512}},

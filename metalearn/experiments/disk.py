@@ -16,8 +16,7 @@ if TYPE_CHECKING:
     from metalearn.experiments.plan import Planned
 
 _XLM_R_BASE = 1_112_000_000
-# Two checkpoints are kept while a third is written; each has weights, best weights and Adam's two moments.
-_COPIES_IN_CHECKPOINTS = 3 * 4
+_CHECKPOINTS = 3  # two are kept while a third is written
 
 
 @dataclass(frozen=True)
@@ -39,11 +38,12 @@ def estimate_disk(stages: Sequence["Planned"], keep: KeepModels, at_once: int, o
     parents = {planned.parent for planned in stages}
     waiting = sum(size for name, size in sizes.items() if name in parents)
     final = sum(sizes.values()) - waiting
-    largest = sorted(sizes.values())[-at_once:]
+    # A checkpoint has the weights and the best weights too.
+    checkpoints = sorted(sizes[p.name] * (2 + p.recipe.method_settings().optimiser_copies) for p in stages)
     # Whatever is kept in the end, parents may all be on disk before their children run.
-    models = {"all": waiting + final, "final": max(waiting, final)}.get(keep, waiting + max(largest, default=0))
+    models = {"all": waiting + final, "final": max(waiting, final)}.get(keep, waiting + max(sizes.values(), default=0))
     existing = next(folder for folder in (out, *out.parents) if folder.exists())
-    return DiskEstimate(models, _COPIES_IN_CHECKPOINTS * sum(largest), shutil.disk_usage(existing).free)
+    return DiskEstimate(models, _CHECKPOINTS * sum(checkpoints[-at_once:]), shutil.disk_usage(existing).free)
 
 
 def prune_models(manifest: Manifest, made_by_grid: set[str]) -> None:

@@ -29,19 +29,27 @@ class ReptileSettings(EpisodicSettings):
     """Tasks in an outer step, whatever the number of ranks."""
     update: Literal["parallel", "serial"] = "parallel"
     """parallel starts every task from the same weights (Eq. 3); serial starts each where the last one ended."""
-    outer_lr: PositiveFloat = 1.0
-    """The outer step, beta."""
-    outer_schedule: Literal["constant", "linear", "late"] = "linear"
-    """Whether beta stays, falls to 0 over the stage, or falls to 0 over its last 30% alone."""
-    outer_momentum: Fraction = 0.0
-    """Nesterov momentum on the outer step."""
-    adam_state: Literal["reset", "keep"] = "reset"
-    """Reset Adam for each task, or keep one state for each queue slot. serial keeps a single one by default."""
+    outer_lr: PositiveFloat = 1.2
+    """The outer step, beta. For serial, the default is 1."""
+    outer_schedule: Literal["constant", "linear", "late"] = "late"
+    """Whether beta stays, falls to 0 over the stage, or does so in its last 30%. For serial, the default is linear."""
+    outer_momentum: Fraction = 0.5
+    """Nesterov momentum on the outer step. For serial, the default is 0."""
+    adam_state: Literal["reset", "keep"] = "keep"
+    """Reset Adam for each task, or keep one state for each queue slot. serial keeps a single one."""
 
     @model_validator(mode="before")
     @classmethod
-    def _serial_keeps_adam(cls, given: Any) -> Any:
-        return {"adam_state": "keep", **given} if given.get("update") == "serial" else given
+    def _defaults_of_serial(cls, given: Any) -> Any:
+        """It does not average its tasks, so it needs no longer step."""
+        if given.get("update") != "serial":
+            return given
+        return {"outer_lr": 1.0, "outer_schedule": "linear", "outer_momentum": 0.0, **given}
+
+    @property
+    def optimiser_copies(self) -> int:
+        adam_states = 0 if self.adam_state == "reset" else self.queue if self.update == "parallel" else 1
+        return 2 * adam_states + bool(self.outer_momentum)
 
 
 class Reptile(Episodic[ReptileSettings]):

@@ -1,0 +1,27 @@
+# Six trials for each of Reptile's updates, and three seeds of each one's best. docs/results.md has the scores.
+extends: reptile-update
+train: {lr: 1e-4, outer_lr: 1, outer_schedule: linear, outer_momentum: 0}
+keep_models: none
+
+rows:
+  - name: Eq. 3
+    axes:
+      trial:
+        longer step: {train: {outer_lr: 2}}
+        longest step: {train: {outer_lr: 4, warmup: 0.1}}
+        momentum: {train: {outer_lr: 1.5, outer_momentum: 0.5}}
+        higher rate: {train: {lr: 2e-4, outer_momentum: 0.3, warmup: 0.1}}
+        reset: {train: {lr: 1.5e-4, outer_momentum: 0.6, adam_state: reset, warmup: 0.1}}
+        late fall: &parallel {train: {outer_lr: 1.2, outer_momentum: 0.5, outer_schedule: late}}
+  - name: serial
+    settings: &serial {train: {update: serial}}
+    axes:
+      trial:
+        plain: {}
+        higher rate: {train: {lr: 1.5e-4, warmup: 0.1}}
+        late fall: {train: {outer_lr: 0.6, outer_schedule: late}}
+        longer step: {train: {lr: 5e-5, outer_lr: 1.5}}
+        momentum: {train: {outer_lr: 0.5, outer_momentum: 0.5}}
+        reset: {train: {adam_state: reset}}
+  - {name: best Eq. 3, settings: *parallel, axes: {seed: [0, 1, 2]}}
+  - {name: best serial, settings: *serial, axes: {seed: [0, 1, 2]}}
