@@ -13,7 +13,7 @@ metalearn := $(VENV)/bin/python launch.py
 cluster := $(if $(CLUSTER),--cluster "$(CLUSTER)")
 install := $(VENV)/bin/pip install --quiet
 
-.PHONY: help install demo data grid status logs cancel report debug sweep sync doctor bench gpu-check test lint docs
+.PHONY: help install demo data grid status logs cancel report debug sweep sync doctor bench gpu-check results test lint docs
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "%-10s %s\n", $$1, $$2}'
@@ -56,6 +56,11 @@ gpu-check: $(VENV)/installed-dev  ## Check the numerics and time the kernels on 
 	HF_HUB_OFFLINE=1 $(VENV)/bin/python -m pytest --numprocesses=4 tests/test_kernels.py tests/test_methods.py tests/test_maml.py
 	HF_HUB_OFFLINE=1 $(VENV)/bin/python -m benchmarks.compare --synthetic --steps 20 --seconds 330 \
 		--workloads reptile-1 reptile-8 --baselines tuned --kernels graphs varlen packed $(ARGS)
+
+results: OUT = runs
+results: install  ## Run GRID on this machine, and copy its tables and scores to results/
+	$(metalearn) grid "$(GRID)" out="$(OUT)" $(ARGS)
+	$(VENV)/bin/python results/keep.py "$(OUT)/grids/$(GRID)"
 
 test: $(VENV)/installed-dev  ## Run the tests
 	$(VENV)/bin/python -m pytest --numprocesses=2 --dist=loadgroup $(ARGS)

@@ -1,0 +1,25 @@
+"""Copies a launched grid's tables, and the scores of its finished stages, to a folder beside this file."""
+
+import shutil
+import sys
+from pathlib import Path
+
+from metalearn.experiments.folders import StageFolder
+from metalearn.experiments.manifest import Manifest
+from metalearn.files import remove
+
+
+def keep(launched: Path, results: Path) -> None:
+    """Predictions stay behind, because they hold the data's gold answers."""
+    manifest, kept = Manifest.load(launched.parent.parent, launched.name), results / launched.name
+    remove(kept)
+    kept.mkdir()
+    for table in ("results.md", "results.csv", "grid.json"):
+        shutil.copyfile(launched / table, kept / table)
+    for name in manifest.parents:
+        if (stage := StageFolder(manifest.out, name)).done:
+            shutil.copyfile(stage.path / "result.json", kept / f"{name}.json")
+
+
+if __name__ == "__main__":
+    keep(Path(sys.argv[1]), Path(__file__).parent)
