@@ -55,7 +55,7 @@ class Reference:
                 settings.get("layer_decay", 1) ** (top - height),
             )
             groups.append({"params": [parameter], "weight_decay": decay, "factor": factor})
-        return torch.optim.AdamW(groups, eps=settings["adam_epsilon"])
+        return torch.optim.AdamW(groups, betas=(settings.get("adam_beta1", 0.9), 0.999), eps=settings["adam_epsilon"])
 
     def forward(self, examples):
         rows = [self.rows[number] for number in examples]

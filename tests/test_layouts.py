@@ -38,7 +38,7 @@ EXPERIMENTS = {
     },
     "serial": {"train": REPTILE | {"update": "serial"}},
     "reptile": {"train": REPTILE, "finetune": OPTIMISER | {"steps": 2, "batch_size": 6}},
-    "queue of 5": {"train": REPTILE | {"queue": 5, "adam_state": "keep", "outer_momentum": 0.5}},
+    "queue of 5": {"train": REPTILE | {"queue": 5, "adam_state": "keep", "outer_momentum": 0.5, "adam_beta1": 0.4}},
     "queue of 1": {"train": REPTILE | {"queue": 1}},
     "with QA": {"train": REPTILE | {"tasks": ["nli-en", "qa-fa"], "shot": 1, "temperature": 9, "adam_state": "keep"}},
     "multi-task": {"train": COMMON | {"tasks": ["nli-en", "qa-fa"], "steps": 6}, "max_rows": {"train": 40, "dev": 20}},

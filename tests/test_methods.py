@@ -21,7 +21,8 @@ CASES = {
     "reptile": REPTILE | {"steps": 4},  # the last of them is in the late fall
     "reptile as in the paper": REPTILE
     | {"way": 2, "adam_state": "reset", "outer_lr": 1, "outer_momentum": 0, "outer_schedule": "linear"},
-    "reptile with momentum": REPTILE | {"outer_momentum": 0.7, "outer_lr": 0.6, "outer_schedule": "constant"},
+    "reptile with momentum": REPTILE
+    | {"outer_momentum": 0.7, "outer_lr": 0.6, "outer_schedule": "constant", "adam_beta1": 0.4},
     "reptile serial": REPTILE | {"update": "serial"},
     "reptile serial, Adam reset": REPTILE | {"update": "serial", "adam_state": "reset"},
     "protonet": PROTONET,
@@ -123,12 +124,12 @@ def test_more_frozen_layers_than_the_model_has_are_refused(base):
         train(base, frozen_layers=3)
 
 
-def test_layer_settings_that_do_nothing_are_no_part_of_a_stage(base):
+def test_settings_that_change_nothing_are_no_part_of_a_stage(base):
     """So stages that were finished without them keep their names."""
-    stage = train(base, steps=0, frozen_layers=None, layer_decay=1)
+    stage = train(base, steps=0, frozen_layers=None, layer_decay=1, adam_beta1=0.9)
     identity = json.loads(Path(stage["dir"], "provenance.json").read_text())["identity"]
     assert "lr" in identity["settings"]
-    assert not identity["settings"].keys() & {"frozen_layers", "layer_decay"}
+    assert not identity["settings"].keys() & {"frozen_layers", "layer_decay", "adam_beta1"}
 
 
 def test_an_epoch_holds_every_example_once_in_a_new_order(base, seen):

@@ -169,7 +169,7 @@ class StageSettings(Settings):
     """AdamW's learning rate."""
     reasoning_lr_factor: PositiveFloat = 10.0
     """How many times `lr` DROP's number-aware heads learn at."""
-    # These two are left out of a dump when they do nothing, so that they do not enter such a stage's name.
+    # A setting with `exclude_if` is left out of a dump at that value, so that it does not enter such a stage's name.
     frozen_layers: NonNegativeInt | None = Field(None, exclude_if=lambda layers: layers is None)
     """Leave the embeddings and this many of the lowest layers as they are. 0 freezes the embeddings alone."""
     layer_decay: float = Field(1.0, gt=0, le=1, exclude_if=lambda decay: decay == 1)
@@ -180,6 +180,8 @@ class StageSettings(Settings):
     """The share of the steps over which the rate first rises."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's decay, on matrices and not on biases or norms."""
+    adam_beta1: Fraction = Field(0.9, exclude_if=lambda beta1: beta1 == 0.9)
+    """AdamW's momentum: the share of its mean gradient that a step keeps."""
     adam_epsilon: PositiveFloat = 1e-8
     """AdamW's epsilon."""
     clip: NonNegativeFloat = 5.0

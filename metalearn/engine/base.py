@@ -14,6 +14,8 @@ from metalearn.engine.mesh import Mesh
 from metalearn.model.layers import freeze, rate_factors
 from metalearn.model.network import Network, Weights
 
+ADAM_BETA2 = 0.999
+
 Flat = list[Tensor]
 """A number for each of this rank's master weights, laid out like `Engine.weights`."""
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from metalearn.config.settings import StageSettings
 from metalearn.data.corpus import Batch
-from metalearn.engine.base import Engine, Flat, Moments, Piece, parameter_groups
+from metalearn.engine.base import ADAM_BETA2, Engine, Flat, Moments, Piece, parameter_groups
 from metalearn.engine.mesh import Mesh
 from metalearn.model.network import Network
 
@@ -145,8 +145,8 @@ class PlainEngine(Engine):
                 [],
                 [moments.steps[chunk.flat]],
                 lr=lr * self._groups[chunk.flat]["lr_factor"],
-                beta1=0.9,
-                beta2=0.999,
+                beta1=settings.adam_beta1,
+                beta2=ADAM_BETA2,
                 weight_decay=self._groups[chunk.flat]["weight_decay"],
                 eps=settings.adam_epsilon,
                 amsgrad=False,

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from metalearn.config.settings import StageSettings
-from metalearn.engine.base import Engine, Moments, Piece, parameter_groups
+from metalearn.engine.base import ADAM_BETA2, Engine, Moments, Piece, parameter_groups
 from metalearn.engine.mesh import Mesh
 from metalearn.model.network import Network
 
@@ -27,7 +27,12 @@ class ZeroEngine(Engine):
         self._stage = stage
         names = {parameter: name for name, parameter in self._parameters.items()}
         original = {name: parameter.detach() for parameter, name in names.items()}
-        self._optimizer = torch.optim.AdamW(parameter_groups(network, settings), eps=settings.adam_epsilon, fused=True)
+        self._optimizer = torch.optim.AdamW(
+            parameter_groups(network, settings),
+            betas=(settings.adam_beta1, ADAM_BETA2),
+            eps=settings.adam_epsilon,
+            fused=True,
+        )
         self._deepspeed, self._zero, _, _ = import_deepspeed(mesh.world.device).initialize(
             model=network,
             optimizer=self._optimizer,
