@@ -12,6 +12,7 @@ import pytest
 
 import metalearn
 from metalearn.engine.loop import Loop
+from metalearn.engine.world import joined_world
 from metalearn.errors import UserError
 from tests import kills
 from tests.helpers import AUXILIARY, COMMAND, ROOT, assert_identical, starts, wait_for, write_config
@@ -29,6 +30,12 @@ def test_a_run_survives_kills_in_every_phase(tiny, tmp_path):
     aim = random.Random(8)  # its last kill comes as publishing starts, so the run cannot end first
     survived = kills.trial(tiny(), tmp_path, "reptile", ranks=2, random=aim, phases=kills.PHASES)
     assert [kill.phase for kill in survived] == list(kills.PHASES)
+
+
+def test_a_sum_that_another_sums_timeout_cut_off_is_a_hang_too():
+    """gloo's words when that race goes one way, which a hung rank meets only now and then."""
+    with pytest.raises(UserError, match="seems to hang"), joined_world() as world, world.explaining_lost_ranks():
+        raise RuntimeError("Application timeout caused pair closure")
 
 
 def test_a_hung_rank_fails_the_run_and_listens_on_loopback_alone(lifelike, tmp_path):

@@ -80,14 +80,15 @@ class World:
         try:
             yield
         except RuntimeError as error:
-            if not re.search("gloo.*(Timed out|Connection|Broken pipe)", str(error)):
-                raise
-            if "Timed out" not in str(error):
+            # Of several sums under way, the first to time out closes the connection under the others.
+            if re.search("gloo.*Timed out|timeout caused pair closure", str(error)):
+                raise UserError(
+                    f"rank {self.rank} waited {self._timeout} for another rank, which seems to hang. "
+                    "If it was only slow, raise parallel.timeout_minutes"
+                ) from None
+            if re.search("gloo.*(Connection|Broken pipe)", str(error)):
                 raise UserError(f"rank {self.rank} lost its connection to another rank") from None
-            raise UserError(
-                f"rank {self.rank} waited {self._timeout} for another rank, which seems to hang. "
-                "If it was only slow, raise parallel.timeout_minutes"
-            ) from None
+            raise
 
     def leave(self) -> None:
         """Drop the groups, which ends their threads. One that frees a tensor while Python exits aborts the process."""
