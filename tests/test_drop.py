@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -172,6 +173,11 @@ def test_the_drop_grid_trains_once_for_all_languages_and_reports_by_type(model, 
     assert "| all | published span-only mBERT (Tables 2 and 3) | 27.16 / 30.99 | 11.94 / 17.34 | 6.87 / 7.56 |" in page
     assert page.count("| number | system=span-only | 24 of 24: 24 out of reach |") == 1
     assert "language-aware metric" in page
+    # German has no dev set, so its cells show the English one's score, and say so.
+    assert re.search(r"target=drop-de, with [\d.]+ on drop-en\.", page)
+    lines = (tmp_path / "grids/drop/results.md").read_text(encoding="utf-8").splitlines()
+    noted = {re.search(r"target=(\S+)", line)[1] for line in lines if "dev is of drop-en" in line}
+    assert noted == {"drop-de", "drop-zh", "drop-fa"}
 
 
 class Swapped(NLI):

@@ -80,7 +80,8 @@ def _link_best(manifest: Manifest, best: Finding) -> Path:
 
 
 def _summary(best: Finding) -> list[str]:
-    lines = [f"The best on dev is {best.cell.name}, with {figure_text(best.result.dev)}."]
+    where = f" on {best.result.dev_borrowed_from}" if best.result.dev_borrowed_from else ""
+    lines = [f"The best on dev is {best.cell.name}, with {figure_text(best.result.dev)}{where}."]
     if test := best.interval:
         lines[0] += f" On {best.result.test_rows:,} test rows it scores {test.mean:.2f}"
         lines[0] += f" (95% interval {test.low:.1f} to {test.high:.1f})."

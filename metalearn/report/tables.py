@@ -25,6 +25,13 @@ class CellResult:
     test_spread: float | None
     test_rows: int | None
     test_rows_in_training: int
+    dev_borrowed_from: str
+    """The tasks that `dev` was scored on, where the target has no dev set. Otherwise empty."""
+
+    @property
+    def note(self) -> str:
+        borrowed = self.dev_borrowed_from and f"dev is of {self.dev_borrowed_from}"
+        return "; ".join(filter(None, ["zero-shot" if self.cell.facts["zero_shot"] else "", borrowed]))
 
     @property
     def figures(self) -> dict[str, Any]:
@@ -52,12 +59,13 @@ def _cell_result(cell: CellRecord, folders: list[StageFolder]) -> CellResult:
         figures = (figure_of(result, cell.facts["target"], split, figure) for result in results)
         return [value for value in figures if value is not None]
 
-    dev = on_target("dev") or [
-        result["dev_score"] for result in results if not result["target"] and result["chosen_on"]
-    ]
+    borrowing = [] if on_target("dev") else [one for one in results if not one["target"] and one["chosen_on"]]
+    dev = on_target("dev") or [result["dev_score"] for result in borrowing]
+    lenders = ", ".join(borrowing[0]["chosen_on"]) if borrowing and cell.facts["target"] else ""
     test, rows = on_target("test"), on_target("test", "n")
     seen = max((result.get("test_rows_in_training", {}).get(cell.facts["target"], 0) for result in results), default=0)
-    return CellResult(cell, len(results), *_over_seeds(dev), *_over_seeds(test), rows[0] if rows else None, seen)
+    figures = *_over_seeds(dev), *_over_seeds(test)
+    return CellResult(cell, len(results), *figures, rows[0] if rows else None, seen, lenders)
 
 
 def _over_seeds(values: list[float]) -> tuple[float | None, float | None]:
@@ -79,7 +87,7 @@ def readable_rows(results: Sequence[CellResult]) -> tuple[list[str], list[list[s
             "n": str(result.test_rows or ""),
             "published": figure_text(result.cell.published) + UNLIKE * bool(result.cell.unlike),
             "also in training": str(result.test_rows_in_training or ""),
-            "note": "zero-shot" if result.cell.facts["zero_shot"] else "",
+            "note": result.note,
         }
         for result in results
     ]
