@@ -42,7 +42,7 @@ class Reference:
         self.rows = [row for task in tasks for row in sample_rows(task)]
         self.losses, self.gradients = [], []
 
-    def optimizer(self):
+    def optimizer(self, usual_beta1=0.9):
         settings, top = self.settings, self.model.config.num_hidden_layers + 1
         groups = []
         for name, parameter in self.model.named_parameters():
@@ -55,7 +55,8 @@ class Reference:
                 settings.get("layer_decay", 1) ** (top - height),
             )
             groups.append({"params": [parameter], "weight_decay": decay, "factor": factor})
-        return torch.optim.AdamW(groups, betas=(settings.get("adam_beta1", 0.9), 0.999), eps=settings["adam_epsilon"])
+        betas = settings.get("adam_beta1", usual_beta1), 0.999
+        return torch.optim.AdamW(groups, betas=betas, eps=settings["adam_epsilon"])
 
     def forward(self, examples):
         rows = [self.rows[number] for number in examples]
@@ -108,12 +109,12 @@ class Reference:
         defaults = (1, "linear", 0) if serial else (1.2, "late", 0.5)
         beta, schedule, momentum = map(settings.get, ("outer_lr", "outer_schedule", "outer_momentum"), defaults)
         outer = torch.optim.SGD(parameters, momentum=momentum, nesterov=momentum > 0)
-        kept = [self.optimizer() for _ in range(settings["queue"])]
+        adam_state = settings.get("adam_state", "keep" if serial else "variance")
+        kept = [self.optimizer(0.0 if adam_state == "variance" else 0.9) for _ in range(settings["queue"])]
         for step in range(settings["steps"]):
             theta, endings = copy.deepcopy(self.model.state_dict()), []
             for slot in range(settings["queue"]):
-                keep = settings.get("adam_state", "keep") == "keep"
-                optimizer = kept[0 if serial else slot] if keep else self.optimizer()
+                optimizer = self.optimizer() if adam_state == "reset" else kept[0 if serial else slot]
                 for _ in range(settings["inner_steps"]):
                     self.fit(optimizer, next(batches), settings["lr"])
                 if not serial or slot == settings["queue"] - 1:

@@ -23,6 +23,7 @@ CASES = {
     | {"way": 2, "adam_state": "reset", "outer_lr": 1, "outer_momentum": 0, "outer_schedule": "linear"},
     "reptile with momentum": REPTILE
     | {"outer_momentum": 0.7, "outer_lr": 0.6, "outer_schedule": "constant", "adam_beta1": 0.4},
+    "reptile with all of Adam kept": REPTILE | {"adam_state": "keep"},
     "reptile serial": REPTILE | {"update": "serial"},
     "reptile serial, Adam reset": REPTILE | {"update": "serial", "adam_state": "reset"},
     "protonet": PROTONET,

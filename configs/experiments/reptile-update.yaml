@@ -24,4 +24,3 @@ train:
   shot: 5
   steps: 80
   eval_every: 80
-  adam_state: keep

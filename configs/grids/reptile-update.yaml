@@ -1,6 +1,6 @@
-# Six trials for each of Reptile's updates, and three seeds of each one's best. docs/results.md has the scores.
+# Eight trials for each of Reptile's updates, and three seeds of each round's best. docs/results.md has the scores.
 extends: reptile-update
-train: {lr: 1e-4, outer_lr: 1, outer_schedule: linear, outer_momentum: 0}
+train: {lr: 1e-4, outer_lr: 1, outer_schedule: linear, outer_momentum: 0, adam_state: keep}
 keep_models: none
 
 rows:
@@ -23,5 +23,19 @@ rows:
         longer step: {train: {lr: 5e-5, outer_lr: 1.5}}
         momentum: {train: {outer_lr: 0.5, outer_momentum: 0.5}}
         reset: {train: {adam_state: reset}}
-  - {name: best Eq. 3, settings: *parallel, axes: {seed: [0, 1, 2]}}
-  - {name: best serial, settings: *serial, axes: {seed: [0, 1, 2]}}
+  - {name: Eq. 3 late fall, settings: *parallel, axes: {seed: [0, 1, 2]}}
+  - {name: serial plain, settings: *serial, axes: {seed: [0, 1, 2]}}
+
+  # The second round drops Adam's momentum. Its trials are on the seed where both updates did worst.
+  - name: Eq. 3 variance
+    settings: {train: &eq3-variance {adam_state: variance, outer_lr: 1.2, outer_momentum: 0.5, outer_schedule: late}}
+    axes: {seed: [0, 1, 2]}
+  - name: Eq. 3 variance at a lower rate
+    settings: {train: {<<: *eq3-variance, lr: 5e-5, outer_momentum: 0.7}}
+    axes: {seed: [2]}
+  - name: serial variance
+    settings: {train: &serial-variance {adam_state: variance, update: serial}}
+    axes: {seed: [0, 1, 2]}
+  - name: serial variance at a lower rate
+    settings: {train: {<<: *serial-variance, lr: 5e-5, outer_momentum: 0.5}}
+    axes: {seed: [2]}

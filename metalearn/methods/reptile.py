@@ -35,16 +35,17 @@ class ReptileSettings(EpisodicSettings):
     """Whether beta stays, falls to 0 over the stage, or does so in its last 30%. For serial, the default is linear."""
     outer_momentum: Fraction = 0.5
     """Nesterov momentum on the outer step. For serial, the default is 0."""
-    adam_state: Literal["reset", "keep"] = "keep"
-    """Reset Adam for each task, or keep one state for each queue slot. serial keeps a single one."""
+    adam_state: Literal["reset", "keep", "variance"] = "variance"
+    """Reset Adam for each task, or keep it by queue slot. variance is keep with `adam_beta1=0`. For serial, keep."""
 
     @model_validator(mode="before")
     @classmethod
-    def _defaults_of_serial(cls, given: Any) -> Any:
-        """It does not average its tasks, so it needs no longer step."""
-        if given.get("update") != "serial":
-            return given
-        return {"outer_lr": 1.0, "outer_schedule": "linear", "outer_momentum": 0.0, **given}
+    def _spelled_out(cls, given: Any) -> Any:
+        if given.get("update") == "serial":  # it does not average its tasks, so it needs no longer step
+            given = {"outer_lr": 1.0, "outer_schedule": "linear", "outer_momentum": 0.0, "adam_state": "keep", **given}
+        if given.get("adam_state", "variance") == "variance":
+            given = {"adam_beta1": 0.0, **given, "adam_state": "keep"}
+        return given
 
     @property
     def optimiser_copies(self) -> int:
