@@ -41,7 +41,7 @@ class ReptileSettings(EpisodicSettings):
     @model_validator(mode="before")
     @classmethod
     def _spelled_out(cls, given: Any) -> Any:
-        if given.get("update") == "serial":  # it does not average its tasks, so it needs no longer step
+        if given.get("update") == "serial":  # it does not average its tasks, so a step of 1 is enough
             given = {"outer_lr": 1.0, "outer_schedule": "linear", "outer_momentum": 0.0, "adam_state": "keep", **given}
         if given.get("adam_state", "variance") == "variance":
             given = {"adam_beta1": 0.0, **given, "adam_state": "keep"}

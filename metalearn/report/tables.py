@@ -59,9 +59,10 @@ def _cell_result(cell: CellRecord, folders: list[StageFolder]) -> CellResult:
         figures = (figure_of(result, cell.facts["target"], split, figure) for result in results)
         return [value for value in figures if value is not None]
 
-    borrowing = [] if on_target("dev") else [one for one in results if not one["target"] and one["chosen_on"]]
-    dev = on_target("dev") or [result["dev_score"] for result in borrowing]
-    lenders = ", ".join(borrowing[0]["chosen_on"]) if borrowing and cell.facts["target"] else ""
+    dev, lenders = on_target("dev"), ""
+    if not dev and (borrowing := [result for result in results if not result["target"] and result["chosen_on"]]):
+        dev = [result["dev_score"] for result in borrowing]
+        lenders = ", ".join(borrowing[0]["chosen_on"]) if cell.facts["target"] else ""
     test, rows = on_target("test"), on_target("test", "n")
     seen = max((result.get("test_rows_in_training", {}).get(cell.facts["target"], 0) for result in results), default=0)
     figures = *_over_seeds(dev), *_over_seeds(test)
