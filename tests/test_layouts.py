@@ -38,7 +38,10 @@ EXPERIMENTS = {
     },
     "serial": {"train": REPTILE | {"update": "serial"}},
     "reptile": {"train": REPTILE, "finetune": OPTIMISER | {"steps": 2, "batch_size": 6}},
-    "queue of 5": {"train": REPTILE | {"queue": 5, "adam_state": "keep", "outer_momentum": 0.5, "adam_beta1": 0.4}},
+    "queue of 5": {
+        "train": REPTILE
+        | {"queue": 5, "adam_state": "keep", "outer_momentum": 0.5, "adam_beta1": 0.4, "ema_decay": 0.6}
+    },
     "queue of 1": {"train": REPTILE | {"queue": 1}},
     "with QA": {"train": REPTILE | {"tasks": ["nli-en", "qa-fa"], "shot": 1, "temperature": 9, "adam_state": "keep"}},
     "multi-task": {"train": COMMON | {"tasks": ["nli-en", "qa-fa"], "steps": 6}, "max_rows": {"train": 40, "dev": 20}},
@@ -47,7 +50,9 @@ EXPERIMENTS = {
         "drop_max_length": 64,
     },
     "small memory": {"train": REPTILE | {"steps": 2}, "memory": {"micro_batches": 3, "recompute": True}},
-    "frozen": {"train": COMMON | {"batch_size": 7, "eval_every": 1, "frozen_layers": 1, "layer_decay": 0.5}},
+    "frozen": {
+        "train": COMMON | {"batch_size": 7, "eval_every": 1, "frozen_layers": 1, "layer_decay": 0.5, "ema_decay": 0.6}
+    },
     "DReCa": {"train": COMMON | {"method": "protonet", "tasks": ["nli-en"], "shot": 2, "dreca": True}},
     "MAML": {
         "train": COMMON | {"method": "maml", "tasks": ["nli-en", "qa-fa"], "shot": 1, "queries": 1, "inner_lr": 0.05}

@@ -120,6 +120,19 @@ def test_frozen_weights_keep_every_bit_in_bf16(base, method):
     assert unmoved == {name for name in start if ".embeddings." in name or ".layer.0." in name}
 
 
+@pytest.mark.parametrize(
+    "settings", [{"schedule": "constant", "frozen_layers": 1}, REPTILE | {"outer_schedule": "constant"}]
+)
+def test_the_moving_average_is_the_weighted_mean_of_the_steps_and_leaves_training_alone(base, settings):
+    settings = settings | OPTIMISER | {"weight_decay": 0.5}
+    stages = [train(base, steps=steps, **settings) for steps in (1, 2, 3)]
+    averaged = train(base, steps=3, ema_decay=0.5, **settings)
+    first, second, third = map(weights, stages)
+    expected = {name: (first[name] + 2 * second[name] + 4 * third[name]) / 7 for name in first}
+    assert_same_weights(weights(averaged), expected, 1e-6)
+    assert metrics(averaged) == metrics(stages[-1])
+
+
 def test_more_frozen_layers_than_the_model_has_are_refused(base):
     with pytest.raises(metalearn.UserError, match=r"train\.frozen_layers is 3, but .* has 2 layers"):
         train(base, frozen_layers=3)
@@ -127,10 +140,10 @@ def test_more_frozen_layers_than_the_model_has_are_refused(base):
 
 def test_settings_that_change_nothing_are_no_part_of_a_stage(base):
     """So stages that were finished without them keep their names."""
-    stage = train(base, steps=0, frozen_layers=None, layer_decay=1, adam_beta1=0.9)
+    stage = train(base, steps=0, frozen_layers=None, layer_decay=1, adam_beta1=0.9, ema_decay=0)
     identity = json.loads(Path(stage["dir"], "provenance.json").read_text())["identity"]
     assert "lr" in identity["settings"]
-    assert not identity["settings"].keys() & {"frozen_layers", "layer_decay", "adam_beta1"}
+    assert not identity["settings"].keys() & {"frozen_layers", "layer_decay", "adam_beta1", "ema_decay"}
 
 
 def test_an_epoch_holds_every_example_once_in_a_new_order(base, seen):

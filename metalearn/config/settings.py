@@ -186,6 +186,8 @@ class StageSettings(Settings):
     """AdamW's epsilon."""
     clip: NonNegativeFloat = 5.0
     """The largest gradient norm. 0 turns clipping off."""
+    ema_decay: Fraction = Field(0.0, exclude_if=lambda decay: decay == 0)
+    """Score and keep a moving average of the weights, which fades by this factor at each step. 0 turns it off."""
     eval_every: PositiveInt | None = None
     """Steps between scorings on dev. The default is a fifth of the stage, and at least 20."""
 

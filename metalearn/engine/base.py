@@ -98,9 +98,9 @@ class Engine(ABC):
         self.use_moments(moments)
         return moments
 
-    def model(self) -> Weights:
-        """All the weights as they are now. Every rank of the group must call this."""
-        return self._frozen | self.gather(self.weights)
+    def model(self, trained: Flat | None = None) -> Weights:
+        """The frozen weights, with `trained` or else the present ones. Every rank of the group must call this."""
+        return self._frozen | self.gather(trained or self.weights)
 
     @torch.no_grad()
     def gather(self, flats: Flat) -> Weights:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from metalearn.config.settings import Checkpointing
-from metalearn.engine.base import State
 from metalearn.engine.checkpoints import Checkpoints
 from metalearn.engine.display import progress_display
 from metalearn.engine.method import Method
@@ -32,7 +31,7 @@ class Loop:
         self._method, self._scorer, self._title = method, scorer, title
         self._world = method.engine.mesh.world
         self._checkpoints = Checkpoints(folder / "checkpoints", method.engine)
-        self._shared: State = {"weights": method.engine.weights, **method.shared_state()}
+        self._shared = method.weights_state() | method.shared_state()
         self.progress, self._best = self._checkpoints.restore(self._shared | method.own_state())
         self._metrics = folder / "metrics.jsonl"
         if self._world.leads:

@@ -34,6 +34,7 @@ class Method(ABC, Generic[S]):
         self.settings, self.learner, self.engine = settings, learner, learner.engine
         per_epoch = self.steps_per_epoch()
         self.steps = settings.steps if settings.steps is not None else math.ceil((settings.epochs or 0) * per_epoch)
+        self._average = [flat.detach().clone() for flat in self.engine.weights] if settings.ema_decay else None
 
     @classmethod
     def deals_tasks(cls, settings: S) -> bool:
@@ -70,9 +71,19 @@ class Method(ABC, Generic[S]):
     def take_step(self, step: int) -> dict[str, float]:
         """The step's losses and work. Reading them is the one point at which the host waits for the device."""
         self.step(step)
+        if self._average:
+            decay = self.settings.ema_decay
+            # Only the steps taken count, so the untrained weights have no part in a short stage's average.
+            share = (1 - decay) / (1 - decay ** (step + 1))
+            for average, weights in zip(self._average, self.engine.weights, strict=True):
+                average.lerp_(weights.detach(), share)
         if step + 1 < self.steps:
             self.look_ahead(step + 1)
         return self.learner.take_totals()
+
+    def weights_state(self) -> State:
+        average: State = {"average": self._average} if self._average else {}
+        return {"weights": self.engine.weights, **average}
 
     def shared_state(self) -> State:
         """What a checkpoint needs besides the weights, where all task groups hold the same."""
@@ -84,7 +95,7 @@ class Method(ABC, Generic[S]):
 
     def model(self, scorer: Scorer) -> Weights:
         """The weights to score and export at this point."""
-        return self.engine.model()
+        return self.engine.model(self._average)
 
     def lr(self, step: int) -> float:
         rising = math.ceil(self.settings.warmup * self.steps)

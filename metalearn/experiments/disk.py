@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from metalearn.config.grid import KeepModels
+from metalearn.config.settings import StageSettings
 from metalearn.experiments.folders import StageFolder, figure_of
 from metalearn.experiments.manifest import Manifest
 from metalearn.files import remove
@@ -38,12 +39,16 @@ def estimate_disk(stages: Sequence["Planned"], keep: KeepModels, at_once: int, o
     parents = {planned.parent for planned in stages}
     waiting = sum(size for name, size in sizes.items() if name in parents)
     final = sum(sizes.values()) - waiting
-    # A checkpoint has the weights and the best weights too.
-    checkpoints = sorted(sizes[p.name] * (2 + p.recipe.method_settings().optimiser_copies) for p in stages)
+    checkpoints = sorted(sizes[p.name] * _copies_in_checkpoint(p.recipe.method_settings()) for p in stages)
     # Whatever is kept in the end, parents may all be on disk before their children run.
     models = {"all": waiting + final, "final": max(waiting, final)}.get(keep, waiting + max(sizes.values(), default=0))
     existing = next(folder for folder in (out, *out.parents) if folder.exists())
     return DiskEstimate(models, _CHECKPOINTS * sum(checkpoints[-at_once:]), shutil.disk_usage(existing).free)
+
+
+def _copies_in_checkpoint(settings: StageSettings) -> int:
+    """The weights and the best weights, their average if there is one, and the optimiser's state."""
+    return 2 + bool(settings.ema_decay) + settings.optimiser_copies
 
 
 def prune_models(manifest: Manifest, made_by_grid: set[str]) -> None:
