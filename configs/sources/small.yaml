@@ -19,6 +19,10 @@ nli-tr: {train: [{<<: *xnli, config: tr, stand_in: xnli/test-tr.tsv}], test: nul
 nli-ur: {train: [{<<: *xnli, config: ur, stand_in: xnli/test-ur.tsv}], test: null}
 nli-zh: {train: [{<<: *xnli, config: zh, stand_in: xnli/test-zh.tsv}], test: null}
 
+# 8,500 and 1,268 pairs on Wikipedia's sentences, from the base protocol of Bowman et al. 2020. The premises are CC BY-SA.
+nli-wiki: &wiki {language: en, train: [{stand_in: wiki_nli/train.tsv}], dev: [{stand_in: wiki_nli/val.tsv}]}
+nli-wiki-swapped: {<<: *wiki, swap_facts: true}
+
 # PersianQA's test set, with ParsiNLU's reading comprehension: Khashabi et al. 2021, CC BY-NC-SA 4.0.
 qa-fa:
   train:

@@ -136,6 +136,14 @@ class Task(Layout):
     """The rows that models are chosen on."""
     test: Sources = []
     """The rows that only the final model sees."""
+    swap_facts: bool = Field(False, exclude_if=lambda swap: not swap)
+    """For NLI, also train on a contradiction made from each entailment, by replacing one of its rare words."""
+
+    @model_validator(mode="after")
+    def _swaps_need_nli(self) -> Self:
+        if self.swap_facts and self.kind != "nli":
+            raise ValueError(f"swap_facts is for NLI, and this is a {self.kind} task")
+        return self
 
     def sources(self, split: str) -> list[Source]:
         shared = {name: getattr(self, name) for name in Layout.model_fields}

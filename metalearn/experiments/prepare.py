@@ -17,6 +17,7 @@ from metalearn.files import digest, file_digest
 from metalearn.methods import method_class
 from metalearn.model.pretrained import Pretrained, find_model, load_tokenizer
 from metalearn.tasks import task_kind
+from metalearn.tasks.swaps import swapped_facts
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +92,7 @@ class Preparer:
         paths = [fetch(source, self._runtime, download=not self._look_only) for source in sources]
         contents = [file_digest(path, cache) for path in paths]
         layouts = [source.model_dump(mode="json", include=set(Layout.model_fields)) for source in sources]
-        reading = [task.kind, kind.version, task.language, contents, layouts]
+        reading = [task.kind, kind.version, task.language, contents, layouts, *["swapped"] * _swaps(task, split)]
         folder = cache / "tokens" / digest([store.FORMAT, reading, model.tokenizer_digest, lengths.model_dump()])[:24]
         if not folder.exists():
             if self._look_only:
@@ -114,7 +115,13 @@ def read_split(task: Task, split: str, paths: list[Path]) -> Examples:
     examples = Examples()
     for source, path in zip(task.sources(split), paths, strict=True):
         examples.extend(task_kind(task.kind).read(path, source, task.language))
+    if _swaps(task, split):
+        examples.extend(list(swapped_facts(examples.usable)))
     return examples
+
+
+def _swaps(task: Task, split: str) -> bool:
+    return task.swap_facts and split == "train"
 
 
 def _check_layers(recipe: Recipe, model: Pretrained) -> None:
