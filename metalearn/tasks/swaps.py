@@ -17,7 +17,7 @@ Slot = tuple[str, str]
 
 
 def swapped_facts(examples: Sequence[Example]) -> Iterator[Example]:
-    """At most one for each entailment. They depend on the examples alone, so they are cached with them."""
+    """At most one for each entailment. They are cached with the tokens, so a new rule needs a new `NLI.version`."""
     counts, in_slot = Counter[str](), defaultdict[Slot, dict[str, None]](dict)
     for premise in dict.fromkeys(example.first for example in examples):
         for word, slot in _words(premise):
