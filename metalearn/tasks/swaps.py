@@ -1,4 +1,4 @@
-"""Contradictions made by rule: an entailed hypothesis, with one of its facts replaced by another."""
+"""NLI pairs made by rule, from an entailed hypothesis with one of its facts replaced by another."""
 
 import random
 import re
@@ -9,7 +9,7 @@ from metalearn.data.examples import Example
 from metalearn.tasks.nli import NLI
 
 _WORD = re.compile(r"\w[\w\u200c]*")  # Persian joins the parts of a word with a half-space
-_ENTAILMENT, _CONTRADICTION = map(NLI.labels.index, ("entailment", "contradiction"))
+_ENTAILMENT, _NEUTRAL, _CONTRADICTION = map(NLI.labels.index, ("entailment", "neutral", "contradiction"))
 _TRIES = 20
 
 Slot = tuple[str, str]
@@ -17,32 +17,42 @@ Slot = tuple[str, str]
 
 
 def swapped_facts(examples: Sequence[Example]) -> Iterator[Example]:
-    """At most one for each entailment. They are cached with the tokens, so a new rule needs a new `NLI.version`."""
-    counts, in_slot = Counter[str](), defaultdict[Slot, dict[str, None]](dict)
+    """One pair of each label for an entailment, so that the new hypothesis alone says nothing of the label.
+
+    They are cached with the tokens, so a new rule needs a new `NLI.version`.
+    """
+    counts, in_slot = Counter[str](), defaultdict[Slot, dict[str, str]](dict)
     for premise in dict.fromkeys(example.first for example in examples):
         for word, slot in _words(premise):
-            counts[word[0].casefold()] += 1
-            in_slot[slot][word[0]] = None
-    choices, draws = {slot: list(words) for slot, words in in_slot.items()}, random.Random(0)
+            counts[word.casefold()] += 1
+            in_slot[slot][word] = premise
+    choices, draws = {slot: list(words.items()) for slot, words in in_slot.items()}, random.Random(0)
 
     for example in (one for one in examples if one.gold == _ENTAILMENT):
-        premise, hypothesis = (set(_WORD.findall(text.casefold())) for text in (example.first, example.second))
-        facts = [(word, slot) for word, slot in _words(example.second) if word[0].casefold() in premise]
-        # The rarer a word, the likelier that it carries a fact.
-        weights = [1 / max(1, counts[word[0].casefold()]) for word, _ in facts]
+        stated, claimed = (
+            {word.casefold() for word in _WORD.findall(text)} for text in (example.first, example.second)
+        )
+        facts = [(word, slot) for word, slot in _words(example.second) if word.casefold() in stated and slot in choices]
+        weights = [1 / counts[word.casefold()] for word, _ in facts]  # a rare word is likelier to carry a fact
         for word, slot in draws.choices(facts, weights, k=_TRIES) if facts else []:
-            other = draws.choice(choices.get(slot, [word[0]]))
-            if other.casefold() not in premise | hypothesis:
-                changed = example.second[: word.start()] + other + example.second[word.end() :]
-                yield Example(example.first, changed, _CONTRADICTION)
+            other, its_premise = draws.choice(choices[slot])
+            if other.casefold() not in stated | claimed:
+                hypothesis = _replace(example.second, word, other)
+                yield Example(_replace(example.first, word, other), hypothesis, _ENTAILMENT)
+                yield Example(its_premise, hypothesis, _NEUTRAL)
+                yield Example(example.first, hypothesis, _CONTRADICTION)
                 break
 
 
-def _words(text: str) -> Iterator[tuple[re.Match[str], Slot]]:
+def _replace(text: str, word: str, other: str) -> str:
+    return _WORD.sub(lambda found: other if found[0].casefold() == word.casefold() else found[0], text)
+
+
+def _words(text: str) -> Iterator[tuple[str, Slot]]:
     before = ""
-    for word in _WORD.finditer(text):
-        yield word, (before, _shape(word[0]))
-        before = word[0].casefold()
+    for word in _WORD.findall(text):
+        yield word, (before, _shape(word))
+        before = word.casefold()
 
 
 def _shape(word: str) -> str:
