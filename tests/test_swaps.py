@@ -15,16 +15,19 @@ def swaps(*rows):
 
 
 @pytest.mark.parametrize(
-    ("premise", "hypothesis", "elsewhere", "expected"),
+    ("premise", "hypothesis", "fact", "other", "elsewhere"),
     [
-        ("It fell in 1812.", "That was in 1812!", "It rose in 1066, in 7 days.", "That was in 1066!"),
-        ("She lives in Oslo.", "Her home is in Oslo.", "He swims in Lima, in winter.", "Her home is in Lima."),
-        ("او کتاب‌ها خرید", "او کتاب‌ها را دارد", "او قلم‌ها فروخت", "او قلم‌ها را دارد"),
+        ("It fell in {}.", "That was in {}!", "1812", "1066", "It rose in 1066, in 7 days."),
+        ("She lives in {}.", "Her home is in {0}, {0}.", "Oslo", "Lima", "He swims in Lima, in winter."),
+        ("او {} خرید", "او {} را دارد", "کتاب‌ها", "قلم‌ها", "او قلم‌ها فروخت"),
     ],
 )
-def test_a_shared_fact_gives_way_to_another_of_its_sort(premise, hypothesis, elsewhere, expected):
-    made = swaps((premise, hypothesis, "entailment"), (elsewhere, elsewhere, "neutral"))
-    assert made == [(premise, expected, "contradiction")]
+def test_a_shared_fact_gives_way_to_another_of_its_sort(premise, hypothesis, fact, other, elsewhere):
+    assert swaps((premise.format(fact), hypothesis.format(fact), "entailment"), (elsewhere, elsewhere, "neutral")) == [
+        (premise.format(other), hypothesis.format(other), "entailment"),
+        (elsewhere, hypothesis.format(other), "neutral"),
+        (premise.format(fact), hypothesis.format(other), "contradiction"),
+    ]
 
 
 def test_no_pair_is_made_where_the_only_other_fact_is_true_too():
@@ -34,11 +37,13 @@ def test_no_pair_is_made_where_the_only_other_fact_is_true_too():
 def test_only_training_rows_are_added_and_the_plain_task_keeps_its_own(base):
     task = {split: str(ROOT / f"configs/sample/en.{split}.tsv") for split in ("train", "dev")}
     plain, swapped = (
-        metalearn.run(base | {"tasks": {"mine": task | more}, "train": {"tasks": ["mine"], "epochs": 1}})["stages"][0]
+        metalearn.run(
+            base | {"tasks": {"mine": task | more}, "train": {"tasks": ["mine"], "epochs": 1, "batch_size": 300}}
+        )["stages"][0]
         for more in ({}, {"swap_facts": True})
     )
     pairs = [sum(record["pairs"] for record in metrics(stage)) for stage in (plain, swapped)]
-    assert 300 == pairs[0] < pairs[1] <= 400
+    assert 300 == pairs[0] < pairs[1] <= 600
     assert len(json_lines(Path(swapped["dir"], "predictions/mine.dev.jsonl"))) == 90
 
 

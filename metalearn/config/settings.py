@@ -137,7 +137,7 @@ class Task(Layout):
     test: Sources = []
     """The rows that only the final model sees."""
     swap_facts: bool = Field(False, exclude_if=lambda swap: not swap)
-    """For NLI, also train on a contradiction made from each entailment, by replacing one of its rare words."""
+    """For NLI, also train on three pairs made from each entailment, by replacing one of its rare words."""
 
     @model_validator(mode="after")
     def _swaps_need_nli(self) -> Self:
