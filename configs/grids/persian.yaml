@@ -12,7 +12,7 @@ rows:
         none: {finetune: null}
         supervised:
           finetune: &fine-tuning {method: supervised, epochs: 2, lr: 5e-5, warmup: 0.08, frozen_layers: 6, eval_every: 228}
-  - {name: Reptile, settings: {train: {method: reptile, shot: 5}}, axes: {finetune: *fine-tuned}}
+  - {name: Reptile, settings: {train: &reptile {method: reptile, shot: 5}}, axes: {finetune: *fine-tuned}}
   - name: ProtoNet
     settings: {train: &protonet {method: protonet, episodes: single, shot: 4, queries: 8, schedule: linear, clip: 1}}
     axes:
@@ -22,3 +22,13 @@ rows:
   - name: ProtoNet with DReCa
     settings: {train: {<<: *protonet, dreca: {model: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2}}}
     axes: {finetune: *episodic-too}
+
+  # Two more stages from the Reptile model, outside the equal budget. Their design follows from its errors on FarsTail's dev set.
+  - name: Reptile, then swapped facts
+    settings:
+      train: *reptile
+      finetune: {<<: *fine-tuning, tasks: [nli-wiki-swapped], epochs: null, steps: 320, eval_every: 10000}
+  - name: Reptile, fine-tuned in all layers
+    settings:
+      train: *reptile
+      finetune: {<<: *fine-tuning, frozen_layers: 0, layer_decay: 0.9, batch_size: 16, eval_every: 10000}
