@@ -14,7 +14,9 @@ rows:
           finetune: &fine-tuning {method: supervised, epochs: 2, lr: 5e-5, warmup: 0.08, frozen_layers: 6, eval_every: 228}
   - {name: Reptile, settings: {train: &reptile {method: reptile, shot: 5}}, axes: {finetune: *fine-tuned}}
   - name: ProtoNet
-    settings: {train: &protonet {method: protonet, episodes: single, shot: 4, queries: 8, schedule: linear, clip: 1}}
+    settings:
+      # The scale is 1 / sqrt(768). At the paper's 1, noise rules the distances, and this rate collapses the embeddings.
+      train: &protonet {method: protonet, episodes: single, shot: 4, queries: 8, distance_scale: 0.036, schedule: linear, clip: 1}
     axes:
       finetune: &episodic-too
         <<: *fine-tuned

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
-from pydantic import NonNegativeFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from metalearn.config.settings import TaskNames
 from metalearn.data.sampling import Purpose, draw_classes
@@ -32,6 +32,8 @@ class ProtoNetSettings(EpisodicSettings):
     """Tasks that give queries and no support. The target here is the paper's second scenario."""
     episodes: Literal["pooled", "single"] = "pooled"
     """pooled takes every task into each episode, with common prototypes; single takes one, as DReCa does."""
+    distance_scale: PositiveFloat = Field(1.0, exclude_if=lambda scale: scale == 1)
+    """What squared distances are multiplied by before the softmax. The paper's is 1."""
     dce_weight: NonNegativeFloat = 1.0
     """The weight of the cross entropy over distances to the prototypes."""
     ce_weight: NonNegativeFloat = 1.0
@@ -90,7 +92,7 @@ class ProtoNet(Episodic[ProtoNetSettings]):
 
         class_sums = learner.mesh.sum_over_shards(supports_class.float().T @ share.embeddings)
         prototypes = class_sums / (len(support) / len(classes))  # Eq. 4
-        distances = (share.embeddings[:, None] - prototypes).square().sum(-1)
+        distances = settings.distance_scale * (share.embeddings[:, None] - prototypes).square().sum(-1)
         dce = -((-distances).log_softmax(-1) * in_class).sum(-1)  # Eq. 5 and 6
 
         losses = settings.dce_weight * dce + settings.ce_weight * share.losses()
