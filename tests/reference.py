@@ -97,7 +97,7 @@ class Reference:
             inputs, logits, labels = self.forward(examples)
             embeddings, classes = self.embed(inputs), labels[:n].unique()
             prototypes = torch.stack([embeddings[:n][labels[:n] == c].mean(0) for c in classes])
-            distances = (embeddings[n:, None] - prototypes).pow(2).sum(-1)
+            distances = settings.get("distance_scale", 1) * (embeddings[n:, None] - prototypes).pow(2).sum(-1)
             dce = F.cross_entropy(-distances, torch.searchsorted(classes, labels[n:]))
             ce = F.cross_entropy(logits[n:], labels[n:])
             loss = settings.get("dce_weight", 1) * dce + settings.get("ce_weight", 1) * ce

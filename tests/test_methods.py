@@ -28,7 +28,7 @@ CASES = {
     "reptile serial, Adam reset": REPTILE | {"update": "serial", "adam_state": "reset"},
     "protonet": PROTONET,
     "protonet, target in the queries": PROTONET | {"query_tasks": ["nli-fa"], "dce_weight": 0.5, "ce_weight": 2},
-    "protonet 2-way, one language": PROTONET | {"way": 2, "episodes": "single"},
+    "protonet 2-way, one language": PROTONET | {"way": 2, "episodes": "single", "distance_scale": 0.3},
 }
 
 
@@ -177,14 +177,17 @@ def test_the_second_scenario_puts_the_target_in_queries_only(base, seen):
 
 def test_prototype_predictions_are_the_nearest_class_mean_and_survive_export(base):
     settings = PROTONET | OPTIMISER | {"tasks": ["nli-en"], "steps": 20, "weight_decay": 0}
-    stage = train(base, **settings, predict="prototypes", prototype_shot=1000, ce_weight=0)
+    stage = train(base, **settings, predict="prototypes", prototype_shot=1000, ce_weight=0, distance_scale=0.5)
     reference, test_rows = Reference(Path(stage["dir"], "model"), settings), sample_rows("nli-fa", "test")
     with torch.no_grad():
         support = reference.embed(encode(reference.tokenizer, reference.rows))
         queries = reference.embed(encode(reference.tokenizer, test_rows))
     means = torch.stack([support[[row["label"] == label for row in reference.rows]].mean(0) for label in LABELS])
     nearest = [LABELS[label] for label in torch.cdist(queries, means).argmin(-1)]
-    predicted = [record["prediction"] for record in json_lines(Path(stage["dir"], "predictions/nli-fa.test.jsonl"))]
+    records = json_lines(Path(stage["dir"], "predictions/nli-fa.test.jsonl"))
+    predicted = [record["prediction"] for record in records]
+    chances = torch.tensor([[record["probabilities"][label] for label in LABELS] for record in records])
+    torch.testing.assert_close(chances, (-0.5 * torch.cdist(queries, means) ** 2).softmax(-1), atol=1e-3, rtol=0)
     assert len(set(nearest)) > 1
     assert predicted == nearest == stock_predictions(Path(stage["dir"], "model"), test_rows)
 

@@ -18,19 +18,20 @@ rows:
       # The scale is 1 / sqrt(768). At the paper's 1, noise rules the distances, and this rate collapses the embeddings.
       train: &protonet {method: protonet, episodes: single, shot: 4, queries: 8, distance_scale: 0.036, schedule: linear, clip: 1}
     axes:
-      finetune: &episodic-too
-        <<: *fine-tuned
-        protonet: {finetune: {<<: [*protonet, *fine-tuning]}}
+      finetune:
+        none: {finetune: null}
+        supervised: {finetune: &keeping-the-last {<<: *fine-tuning, eval_every: 10000}}
+        protonet: {finetune: {<<: [*protonet, *keeping-the-last]}}
   - name: ProtoNet with DReCa
     settings: {train: {<<: *protonet, dreca: {model: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2}}}
-    axes: {finetune: *episodic-too}
+    axes: {finetune: {none: {finetune: null}, supervised: {finetune: *keeping-the-last}}}
 
   # Two more stages from the Reptile model, outside the equal budget. Their design follows from its errors on FarsTail's dev set.
   - name: Reptile, then swapped facts
     settings:
       train: *reptile
-      finetune: {<<: *fine-tuning, tasks: [nli-wiki-swapped], epochs: null, steps: 320, eval_every: 10000}
+      finetune: {<<: *keeping-the-last, tasks: [nli-wiki-swapped], epochs: null, steps: 320}
   - name: Reptile, fine-tuned in all layers
     settings:
       train: *reptile
-      finetune: {<<: *fine-tuning, frozen_layers: 0, layer_decay: 0.9, batch_size: 16, eval_every: 10000}
+      finetune: {<<: *keeping-the-last, frozen_layers: 0, layer_decay: 0.9, batch_size: 16}

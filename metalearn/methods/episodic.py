@@ -90,14 +90,14 @@ class Episodic(Method[E]):
             for task, way in ways.items()
         )
 
-    def with_prototypes(self, weights: Weights, scorer: Scorer, shot: int) -> Weights:
+    def with_prototypes(self, weights: Weights, scorer: Scorer, shot: int, scale: float = 1.0) -> Weights:
         """`weights`, predicting by the nearest prototype of up to `shot` training examples of each class and task."""
         from metalearn.model.network import with_prototypes
 
         random, tasks = self.learner.random(Purpose.PROTOTYPES), self.settings.tasks
         examples = np.concatenate([random.permutation(pool)[:shot] for task in tasks for pool in self.pools[task]])
         prototypes = scorer.of(weights).prototypes(self.learner.corpus, examples, len(self.pools[tasks[0]]))
-        return with_prototypes(weights, scorer.skeleton.output_layer, prototypes)
+        return with_prototypes(weights, scorer.skeleton.output_layer, prototypes, scale)
 
 
 def require_labels(kinds: Mapping[str, TaskKind], needed_by: str) -> None:

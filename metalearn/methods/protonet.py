@@ -116,4 +116,6 @@ class ProtoNet(Episodic[ProtoNetSettings]):
 
     def model(self, scorer: Scorer) -> Weights:
         weights, settings = super().model(scorer), self.settings
-        return weights if settings.predict == "head" else self.with_prototypes(weights, scorer, settings.prototype_shot)
+        if settings.predict == "head":
+            return weights
+        return self.with_prototypes(weights, scorer, settings.prototype_shot, settings.distance_scale)

@@ -125,8 +125,8 @@ class Network(nn.Module):
         return copy.deepcopy(self, already_copied)
 
 
-def with_prototypes(weights: Mapping[str, Tensor], layer: str, prototypes: Tensor) -> Weights:
+def with_prototypes(weights: Mapping[str, Tensor], layer: str, prototypes: Tensor, scale: float = 1.0) -> Weights:
     """The nearest prototype is a linear rule, 2 mu . x - |mu|^2, so it can take the output layer's place."""
-    matrix, bias = 2 * prototypes, -prototypes.square().sum(-1)
+    matrix, bias = 2 * scale * prototypes, -scale * prototypes.square().sum(-1)
     # What all classes share decides nothing, and would cost bf16 its precision.
     return {**weights, f"{layer}.weight": matrix - matrix.mean(0), f"{layer}.bias": bias - bias.mean()}
