@@ -1,4 +1,4 @@
-"""Copies a launched grid's tables, and the scores of its finished stages, to a folder beside this file."""
+"""Copies a launched grid's tables, and the scores and analyses of its finished stages, to a folder beside this file."""
 
 import shutil
 import sys
@@ -19,6 +19,8 @@ def keep(launched: Path, results: Path) -> None:
     for name in manifest.parents:
         if (stage := StageFolder(manifest.out, name)).done:
             shutil.copyfile(stage.path / "result.json", kept / f"{name}.json")
+        if (stage.path / "analysis.json").exists():
+            shutil.copyfile(stage.path / "analysis.json", kept / f"{name}.analysis.json")
 
 
 if __name__ == "__main__":
