@@ -177,7 +177,7 @@ def test_the_second_scenario_puts_the_target_in_queries_only(base, seen):
 
 def test_prototype_predictions_are_the_nearest_class_mean_and_survive_export(base):
     settings = PROTONET | OPTIMISER | {"tasks": ["nli-en"], "steps": 20, "weight_decay": 0}
-    stage = train(base, **settings, predict="prototypes", prototype_shot=1000, ce_weight=0, distance_scale=0.5)
+    stage = train(base, **settings, predict="prototypes", prototype_shot=1000, ce_weight=0, distance_scale=2)
     reference, test_rows = Reference(Path(stage["dir"], "model"), settings), sample_rows("nli-fa", "test")
     with torch.no_grad():
         support = reference.embed(encode(reference.tokenizer, reference.rows))
@@ -187,7 +187,7 @@ def test_prototype_predictions_are_the_nearest_class_mean_and_survive_export(bas
     records = json_lines(Path(stage["dir"], "predictions/nli-fa.test.jsonl"))
     predicted = [record["prediction"] for record in records]
     chances = torch.tensor([[record["probabilities"][label] for label in LABELS] for record in records])
-    torch.testing.assert_close(chances, (-0.5 * torch.cdist(queries, means) ** 2).softmax(-1), atol=1e-3, rtol=0)
+    torch.testing.assert_close(chances, (-2 * torch.cdist(queries, means) ** 2).softmax(-1), atol=1e-3, rtol=0)
     assert len(set(nearest)) > 1
     assert predicted == nearest == stock_predictions(Path(stage["dir"], "model"), test_rows)
 
