@@ -17,7 +17,7 @@ from sklearn.metrics import confusion_matrix
 import metalearn
 from metalearn.cli import app
 from metalearn.experiments.folders import StageFolder
-from metalearn.experiments.manifest import Manifest
+from metalearn.experiments.manifest import CellRecord, Manifest
 from metalearn.report.formats import latex_text
 from metalearn.report.page import write_report
 from metalearn.report.similarity import cosine_hausdorff
@@ -142,6 +142,12 @@ def test_the_report_of_a_grid_with_seeds_a_gap_and_awkward_names(base, tmp_path)
     assert "<script>" not in html and "&lt;script&gt;" in html and r"\$x\$ 100\%" in latex
     assert html.count("<img") == html.count('src="data:image/png') == 7
     assert any(row["premise"] in html for row in sample_rows("nli-fa", "dev"))
+
+
+@pytest.mark.parametrize(("unseen", "column"), [(True, "zero-shot"), (False, "non-episodic fine-tune")])
+def test_a_second_stage_that_never_sees_the_target_is_in_the_zero_shot_column(unseen, column):
+    facts = {"finetune": "supervised", "zero_shot": unseen, "target": "nli-fa"}
+    assert CellRecord({}, [], facts, None, None, []).ending == column
 
 
 def test_the_whole_paper_grid_runs_and_fills_both_tables(tiny, tmp_path):

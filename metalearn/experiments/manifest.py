@@ -37,8 +37,10 @@ class CellRecord:
     def ending(self) -> str:
         """How its experiments end, which is its column in the paper's tables."""
         zero_shot, non_episodic, episodic, joined = ENDINGS
+        if self.facts["zero_shot"]:  # a second stage may train on other tasks too
+            return zero_shot
         if self.facts["finetune"] == "none":
-            return zero_shot if self.facts["zero_shot"] or not self.facts["target"] else joined
+            return joined if self.facts["target"] else zero_shot
         return non_episodic if self.facts["finetune"] == "supervised" else episodic
 
 
