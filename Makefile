@@ -60,6 +60,7 @@ gpu-check: $(VENV)/installed-dev  ## Check the numerics and time the kernels on 
 results: OUT = runs
 results: install  ## Run GRID on this machine, and copy its tables and scores to results/
 	$(metalearn) grid "$(GRID)" out="$(OUT)" $(ARGS)
+	$(metalearn) report "$(OUT)/grids/$(GRID)" --rows 0
 	$(VENV)/bin/python results/keep.py "$(OUT)/grids/$(GRID)"
 
 test: $(VENV)/installed-dev  ## Run the tests

@@ -14,7 +14,7 @@ def keep(launched: Path, results: Path) -> None:
     manifest, kept = Manifest.load(launched.parent.parent, launched.name), results / launched.name
     remove(kept)
     kept.mkdir()
-    for table in ("results.md", "results.csv", "grid.json"):
+    for table in ("results.md", "results.csv", "report.md", "grid.json"):
         shutil.copyfile(launched / table, kept / table)
     for name in manifest.parents:
         if (stage := StageFolder(manifest.out, name)).done:
