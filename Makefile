@@ -3,7 +3,7 @@
 
 PYTHON ?= python3
 VENV ?= .venv
-TORCH ?= torch==2.13.0
+TORCH ?= torch
 GRID ?= paper
 SWEEP ?= reptile
 # Where there is SLURM, work goes through slurm/site.yaml. `CLUSTER=` keeps it on this machine.
@@ -74,8 +74,23 @@ lint: $(VENV)/installed-dev  ## Run ruff and mypy
 docs: install  ## Write docs/settings.md from the code
 	$(VENV)/bin/python docs/write_settings.py
 
-$(VENV)/installed: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
+# A Python's version and place, or nothing if it is too old or does not run.
+identify = $(shell $(1) -c 'import os, sys; sys.version_info < (3, 15) or \
+	sys.stdout.write("%d.%d " % sys.version_info[:2] + os.path.realpath(sys.base_prefix))' 2>/dev/null)
+venv_python := $(call identify,$(VENV)/bin/python)
+wanted_python := $(if $(filter file,$(origin PYTHON)),$(venv_python),$(call identify,$(PYTHON)))
+venv_packages := $(wildcard $(VENV)/lib/python$(firstword $(venv_python))/site-packages)
+# The environment is rebuilt if its Python is too old, gone or since upgraded, or if PYTHON names another.
+ifneq ($(and $(venv_packages),$(venv_python)),$(or $(wanted_python),none))
+.PHONY: $(VENV)/pyvenv.cfg
+endif
+
+$(VENV)/pyvenv.cfg:
+	$(if $(call identify,$(PYTHON)),,$(error metalearn needs Python 3.15 or later, which $(PYTHON) is not. \
+		Name one, as in: make PYTHON=python3.15))
+	$(PYTHON) -m venv $(if $(wildcard $@),--clear) $(VENV)
+
+$(VENV)/installed: pyproject.toml $(VENV)/pyvenv.cfg
 	$(install) "$(TORCH)" --editable .
 	touch $@
 

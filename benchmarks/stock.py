@@ -71,10 +71,10 @@ class Stock:
             for _ in range(INNER_STEPS):
                 self.fit(np.concatenate([self.random.choice(task[label], self.shot, False) for label in labels]))
             with torch.no_grad():
-                torch._foreach_lerp_(self.mean, self.weights, 1 / (slot + 1))
+                torch.foreach.lerp_(self.mean, self.weights, 1 / (slot + 1))
                 if slot == QUEUE - 1:
-                    torch._foreach_lerp_(self.theta, self.mean, 1.0)
-                torch._foreach_copy_(self.weights, self.theta)
+                    torch.foreach.lerp_(self.theta, self.mean, 1.0)
+                torch.foreach.copy_(self.weights, self.theta)
 
     def protonet(self) -> None:
         drawn = np.array(

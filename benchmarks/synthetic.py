@@ -3,15 +3,14 @@
 from pathlib import Path
 
 import numpy as np
+lazy from tokenizers import Tokenizer, models, pre_tokenizers, processors
+lazy from transformers import PreTrainedTokenizerFast, XLMRobertaConfig, XLMRobertaModel
 
 _VOCABULARY = 250_002
 _SPECIALS = {"cls_token": "<s>", "pad_token": "<pad>", "sep_token": "</s>", "unk_token": "<unk>"}
 
 
 def write_model(folder: Path) -> None:
-    from tokenizers import Tokenizer, models, pre_tokenizers, processors
-    from transformers import PreTrainedTokenizerFast, XLMRobertaConfig, XLMRobertaModel
-
     words = [*_SPECIALS.values(), *map(str, range(len(_SPECIALS), _VOCABULARY))]
     backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from metalearn.errors import UserError
+from metalearn.paths import descendants, exists, is_dir, is_file
 
 _WORTH_REMEMBERING = 64 * 2**20
 
@@ -29,14 +30,14 @@ def file_digest(path: Path, cache: Path | None = None) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()
     stamp = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     memo = cache / "digests" / digest(stamp)
-    if not memo.exists():
+    if not exists(memo):
         write_text(memo, file_digest(path))
     return memo.read_text()
 
 
 def flush(path: Path) -> None:
     """Wait until a file, or every file in a folder, is on the disk."""
-    for file in filter(Path.is_file, [path, *path.rglob("*")]):
+    for file in filter(is_file, [path, *descendants(path)]):
         with file.open("rb") as opened:
             os.fsync(opened.fileno())
 
@@ -75,8 +76,9 @@ def naming(path: Path) -> Iterator[None]:
 
 def remove_scratch(folder: Path) -> None:
     """What killed processes left. No other process may be writing there."""
-    for path in list(folder.rglob(".????????.*")):
-        remove(path)
+    for path in descendants(folder):
+        if path.match(".????????.*"):
+            remove(path)
 
 
 def _scratch_name(path: Path) -> Path:
@@ -85,7 +87,7 @@ def _scratch_name(path: Path) -> Path:
 
 def remove(path: Path) -> None:
     """A folder loses its name first, so that no kill leaves half of it to be taken for the whole."""
-    if path.is_dir():
+    if is_dir(path):
         with suppress(FileNotFoundError):  # another process was quicker
             shutil.rmtree(path.rename(_scratch_name(path)))
     else:
@@ -93,9 +95,9 @@ def remove(path: Path) -> None:
 
 
 def refuse_to_overwrite(source: Path, output: Path | None) -> None:
-    if not source.is_file():
+    if not is_file(source):
         raise UserError(f"{source}: no such file")
-    if output and output.exists() and output.samefile(source):
+    if output and exists(output) and output.samefile(source):
         raise UserError(f"{output} is an input, and would be overwritten")
 
 

@@ -14,6 +14,8 @@ from typing import IO, Any
 
 from filelock import SoftFileLease, Timeout
 
+from metalearn.paths import exists
+
 log = logging.getLogger(__name__)
 
 _LEASE_SECONDS = 30
@@ -45,7 +47,7 @@ class Lock:
 
 def is_held(path: Path) -> bool:
     """Whether a living process holds the lock."""
-    if not path.exists():
+    if not exists(path):
         return False
     with path.open("ab") as file:
         if not _flock(file):

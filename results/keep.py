@@ -7,6 +7,7 @@ from pathlib import Path
 from metalearn.experiments.folders import StageFolder
 from metalearn.experiments.manifest import Manifest
 from metalearn.files import remove
+from metalearn.paths import exists
 
 
 def keep(launched: Path, results: Path) -> None:
@@ -19,7 +20,7 @@ def keep(launched: Path, results: Path) -> None:
     for name in manifest.parents:
         if (stage := StageFolder(manifest.out, name)).done:
             shutil.copyfile(stage.path / "result.json", kept / f"{name}.json")
-        if (stage.path / "analysis.json").exists():
+        if exists(stage.path / "analysis.json"):
             shutil.copyfile(stage.path / "analysis.json", kept / f"{name}.analysis.json")
 
 

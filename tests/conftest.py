@@ -8,12 +8,28 @@ from pathlib import Path
 import pytest
 
 from metalearn.process import tune_process
+lazy from tests.helpers import base_settings
+lazy from tests.tiny import SAMPLE, write_model
 
 tune_process()
 # Set before torch or wandb is imported, and inherited by every process that a test starts.
 os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}
 # Only tests that ask for the public data may see it. It is kept under another name for pytest's own workers.
 REAL_DATA = os.environ.setdefault("METALEARN_TEST_DATA", os.environ.pop("METALEARN_DATA", ""))
+
+
+# A deprecation that names one of our modules as the caller is an error, here and in the processes that tests start.
+OURS = "/(metalearn|benchmarks|tests)(\\.|$)/"
+DEPRECATIONS = [
+    *(f"error::{category}:{OURS}" for category in ("DeprecationWarning", "PendingDeprecationWarning", "FutureWarning")),
+    f"error:/.*deprecated/::{OURS}",
+]
+os.environ["PYTHONWARNINGS"] = ",".join(DEPRECATIONS)
+
+
+def pytest_configure(config):
+    for entry in DEPRECATIONS:
+        config.addinivalue_line("filterwarnings", entry.replace("/", ""))  # pytest's patterns have no slashes
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -24,7 +40,6 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Gives the folder of a tiny model of any type."""
-    from tests.tiny import write_model
 
     @functools.cache
     def folder(model_type="xlm-roberta"):
@@ -36,8 +51,6 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def base(tiny, tmp_path):
     """An experiment with no stages yet, on the tiny XLM-R and the synthetic sample."""
-    from tests.helpers import base_settings
-
     return base_settings(tiny(), tmp_path / "runs")
 
 
@@ -51,8 +64,6 @@ def real_data():
 @pytest.fixture
 def server(tmp_path):
     """A loopback server with one file of the sample: its address, and the requests that it has had."""
-    from tests.tiny import SAMPLE
-
     requests, served = [], tmp_path / "served"
     served.mkdir()
     shutil.copy(SAMPLE / "en.dev.tsv", served)

@@ -21,6 +21,7 @@ import psutil
 import metalearn
 from metalearn.errors import EXIT_INTERRUPTED
 from tests.helpers import AUXILIARY, COMMAND, assert_identical, base_settings, cli_json, wait_for, write_config
+lazy from tests.tiny import write_model
 
 METHODS = {
     "supervised": {"method": "supervised"},
@@ -112,8 +113,6 @@ def _lives(process):
 
 
 def main():
-    from tests.tiny import write_model
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)

@@ -107,7 +107,9 @@ class Reference:
         settings, batches, parameters = self.settings, iter(batches), list(self.model.parameters())
         serial = settings.get("update") == "serial"
         defaults = (1, "linear", 0) if serial else (1.2, "late", 0.5)
-        beta, schedule, momentum = map(settings.get, ("outer_lr", "outer_schedule", "outer_momentum"), defaults)
+        beta, schedule, momentum = map(
+            settings.get, ("outer_lr", "outer_schedule", "outer_momentum"), defaults, strict=True
+        )
         outer = torch.optim.SGD(parameters, momentum=momentum, nesterov=momentum > 0)
         adam_state = settings.get("adam_state", "keep" if serial else "variance")
         kept = [self.optimizer(0.0 if adam_state == "variance" else 0.9) for _ in range(settings["queue"])]

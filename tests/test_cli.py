@@ -23,6 +23,7 @@ def imported(*arguments):
 def test_heavy_libraries_load_only_where_they_are_used(base, tmp_path):
     assert imported("--help") == imported("data", "check", SAMPLE / "fa.dev.tsv") == set()
     config = write_config(tmp_path / "run.yaml", base | {"finetune": {"steps": 1}})
+    cli("data", "fetch", config)  # tokenising needs transformers, and a filled cache does not
     assert imported("data", "fetch", config) == set()
     assert imported("run", config) == {"torch", "transformers"}
 

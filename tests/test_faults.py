@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+lazy from safetensors.torch import load_file
 
 import metalearn
 from metalearn.engine.loop import Loop
@@ -16,6 +17,7 @@ from metalearn.engine.world import joined_world
 from metalearn.errors import UserError
 from tests import kills
 from tests.helpers import AUXILIARY, COMMAND, ROOT, assert_identical, starts, wait_for, write_config
+lazy from metalearn.engine.method import Method
 
 
 @pytest.fixture
@@ -152,10 +154,6 @@ def test_a_resume_is_exact_and_passes_over_a_damaged_checkpoint(lifelike, tmp_pa
 
 
 def test_divergence_fails_the_stage_and_keeps_the_last_good_checkpoint(lifelike, monkeypatch):
-    from safetensors.torch import load_file
-
-    from metalearn.engine.method import Method
-
     monkeypatch.setattr(Method, "lr", lambda _, step: 1e-3 if step < 7 else float("inf"))
     with pytest.raises(UserError, match="diverged at step 8"):
         metalearn.run(lifelike)

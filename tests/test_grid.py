@@ -23,6 +23,7 @@ from metalearn.errors import EXIT_INTERRUPTED, UserError
 from metalearn.experiments.recipe import recipes
 from tests.helpers import COMMAND, assert_same_weights, cli, cli_json, starts, wait_for_a_step, weights, write_config
 from tests.test_cli import imported
+lazy from metalearn.methods.protonet import ProtoNet
 
 
 def grid_of(document, overrides=None):
@@ -245,8 +246,6 @@ def test_a_local_grid_is_claimed_once_and_can_be_cancelled_stopped_and_carried_o
 
 
 def test_debug_runs_one_cell_in_this_process(base, tmp_path, monkeypatch, capsys):
-    from metalearn.methods.protonet import ProtoNet
-
     stepped, step = [], ProtoNet.step
     monkeypatch.setattr(ProtoNet, "step", lambda method, number: (stepped.append(number), step(method, number)))
     document = {"train": {"tasks": ["nli-en"], "steps": 2}, "axes": {"method": ["reptile", "protonet"]}}

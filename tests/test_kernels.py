@@ -291,7 +291,7 @@ def test_kernels_that_cannot_work_are_refused(base, method_of, method, changes, 
         method_of(base | changes | {"train": {"method": method, "tasks": ["nli-en"]}})
 
 
-@pytest.mark.skipif(GPU or not torch.cpu._is_avx512_bf16_supported(), reason="needs a CPU with bf16")
+@pytest.mark.skipif(GPU or not torch.cpu.get_capabilities().get("avx512_bf16"), reason="needs a CPU with bf16")
 def test_prepacked_scoring_gives_what_the_plain_modules_give(tiny):
     network, batch = Network(load_stock(tiny(), LABELS, 0.0, seed=0)).eval(), batch_of([[0, 5, 6, 7, 2], [0, 9, 2]])
     prepacked = network.skeleton().with_weights(network.weights(), torch.bfloat16, torch.device("cpu"))

@@ -23,6 +23,7 @@ from tests.helpers import (
     weights,
     write_config,
 )
+lazy from metalearn.methods.reptile import Reptile
 
 pytestmark = pytest.mark.xdist_group("layouts")
 
@@ -176,15 +177,13 @@ def test_bf16_follows_fp32(runs, name, ranks, shards, zero):
 
 @pytest.mark.parametrize("missed", ["master weights", "working weights"])
 def test_the_bf16_check_catches_a_reset_that_misses_one_copy(runs, monkeypatch, missed):
-    from metalearn.methods.reptile import Reptile
-
     sound = Reptile._return_to_theta
 
     def faulty(reptile, weight):
         copies = reptile.engine.weights if missed == "master weights" else reptile.engine._working
         before = [flat.clone() for flat in copies]
         sound(reptile, weight)
-        torch._foreach_copy_(copies, before)
+        torch.foreach.copy_(copies, before)
 
     with monkeypatch.context() as patch:
         patch.setattr(Reptile, "_return_to_theta", faulty)

@@ -33,6 +33,8 @@ from tests.helpers import (
 )
 from tests.reference import LABELS, sample_rows, stock_predictions
 from tests.tiny import SAMPLE
+lazy from metalearn.engine.world import joined_world
+lazy from metalearn.experiments.training import assemble
 
 
 @pytest.fixture
@@ -149,9 +151,6 @@ def test_stock_transformers_gives_the_same_predictions_from_the_export(base, tin
 
 
 def test_close_calls_that_bf16_gets_wrong_are_settled_in_fp32(base):
-    from metalearn.engine.world import joined_world
-    from metalearn.experiments.training import assemble
-
     experiment = load_experiment(base | {"precision": "bf16", "train": {"tasks": AUXILIARY}})
     stage = Preparer(experiment).stage(recipes(experiment, "test")[0])
     with joined_world() as world, assemble(stage, experiment, world) as training:

@@ -6,6 +6,7 @@ import zipfile
 
 import numpy as np
 import pytest
+lazy import datasets
 
 import metalearn
 from metalearn.config.experiment import load_experiment
@@ -53,8 +54,6 @@ def test_a_urls_credentials_stay_out_of_the_run_folder(server, base, tmp_path):
 
 
 def test_a_data_set_of_the_datasets_library_keeps_its_own_label_order(tmp_path, monkeypatch):
-    import datasets
-
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "hf")
     rows = datasets.Dataset.from_dict({"premise": ["a", "b", "c"], "hypothesis": ["x", "y", "z"], "label": [0, -1, 2]})

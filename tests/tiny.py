@@ -3,15 +3,15 @@
 import sys
 from pathlib import Path
 
+lazy import torch
+lazy from tokenizers import Tokenizer, models, pre_tokenizers, processors
+lazy from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast
+
 SAMPLE = Path(__file__).parent.parent / "configs" / "sample"
 SIZES = {"hidden_size": 18, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 23}
 
 
 def write_model(folder, model_type="xlm-roberta", files="*.tsv"):
-    import torch
-    from tokenizers import Tokenizer, models, pre_tokenizers, processors
-    from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast
-
     splitter = pre_tokenizers.Whitespace()
     text = " ".join(path.read_text(encoding="utf-8") for path in SAMPLE.glob(files)) + " کجاست ؟"
     words = sorted({word for word, _ in splitter.pre_tokenize_str(text)})

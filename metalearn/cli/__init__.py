@@ -1,4 +1,4 @@
-"""The `metalearn` command. Each command imports what it needs when it runs, so `--help` is quick."""
+"""The `metalearn` command. The commands import lazily, so that `--help` is quick."""
 
 import os
 import sys

@@ -4,6 +4,9 @@ from typing import Annotated
 import typer
 
 from metalearn.cli.common import Json, Overrides, emit
+lazy from metalearn.cluster.api import perform
+lazy from metalearn.config.overrides import parse_overrides
+lazy from metalearn.config.workloads import workload_experiment
 
 
 class Workload(StrEnum):
@@ -22,10 +25,6 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time the code that `run` uses, on XNLI and FarsTail pairs."""
-    from metalearn.cluster.api import perform
-    from metalearn.config.overrides import parse_overrides
-    from metalearn.config.workloads import workload_experiment
-
     changes = parse_overrides(overrides or []) | ({"model": model} if model else {})
     experiment = workload_experiment(workload.value, shot, steps, changes)
     _, figures = perform(experiment, "bench", "time scoring" if workload is Workload.evaluate else "time steps")

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+lazy from metalearn.config.overrides import parse_overrides
+
 TAKES_SETTINGS = {"ignore_unknown_options": True}
 
 Config = Annotated[str, typer.Argument(metavar="CONFIG", help="An experiment file, or a built-in name.")]
@@ -25,8 +27,6 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 def name_and_settings(arguments: list[str] | None) -> tuple[str | None, dict[str, Any]]:
     """Split `[NAME] [NAME=VALUE]...`."""
-    from metalearn.config.overrides import parse_overrides
-
     arguments = arguments or []
     named = bool(arguments) and "=" not in arguments[0]
     return arguments[0] if named else None, parse_overrides(arguments[named:])
@@ -40,4 +40,4 @@ def emit(result: dict[str, Any], text: str, as_json: bool) -> None:
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return "\n".join("  ".join(map(str.ljust, line, widths, strict=True)).rstrip() for line in lines)

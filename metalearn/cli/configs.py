@@ -2,15 +2,15 @@ import shutil
 from pathlib import Path
 
 from metalearn.cli.common import Json, emit
+from metalearn.paths import exists
+lazy from metalearn.config.documents import BUILT_IN_ROOT
+lazy from metalearn.errors import UserError
 
 
 def configs(folder: Path, as_json: Json = False) -> None:
     """Copy the built-in experiments, grids, sweeps, sources and site profiles into a folder, for editing."""
-    from metalearn.config.documents import BUILT_IN_ROOT
-    from metalearn.errors import UserError
-
     copies = {name: folder / name for name in ("configs", "slurm")}
-    for path in filter(Path.exists, copies.values()):
+    for path in filter(exists, copies.values()):
         raise UserError(f"{path} exists, and would be overwritten")
     for name, path in copies.items():
         shutil.copytree(BUILT_IN_ROOT / name, path, ignore=shutil.ignore_patterns("__pycache__"))

@@ -5,6 +5,17 @@ from typing import Annotated
 import typer
 
 from metalearn.cli.common import TAKES_SETTINGS, Cluster, Json, Overrides, emit, name_and_settings, table
+lazy from metalearn.config.experiment import known_tasks, load_experiment
+lazy from metalearn.config.grid import load_grid
+lazy from metalearn.config.overrides import nested, parse_overrides
+lazy from metalearn.config.profile import load_profile, site_settings
+lazy from metalearn.config.settings import SPLITS, Layout
+lazy from metalearn.data import sources
+lazy from metalearn.data.examples import Examples, reasons_text
+lazy from metalearn.experiments.plan import plan_cells
+lazy from metalearn.files import refuse_to_overwrite, write_json
+lazy from metalearn.tasks import task_for_file, task_kind
+lazy from metalearn.tasks.drop.span_only import SpanOnlyDrop, as_squad
 
 app = typer.Typer(
     help="Download data, see what a file holds, or convert it.", no_args_is_help=True, rich_markup_mode=None
@@ -21,17 +32,9 @@ def fetch(
 
     With no CONFIG, download every task of the chosen `sources`.
     """
-    from metalearn.config.experiment import known_tasks, load_experiment
-    from metalearn.config.grid import load_grid
-    from metalearn.config.profile import load_profile, site_settings
-    from metalearn.config.settings import SPLITS
-    from metalearn.data import sources
-
     config, overrides = name_and_settings(arguments)
     profile = load_profile(cluster)
     if config:
-        from metalearn.experiments.plan import plan_cells
-
         grid = load_grid(config, overrides, profile)
         cells, runtime = grid.cells(), grid.runtime
         recipes = [planned.recipe for planned in plan_cells(grid, cells, cells, False).stages.values()]
@@ -55,10 +58,6 @@ def check(file: Path, overrides: Overrides = None, as_json: Json = False) -> Non
 
     It takes a task's settings: kind, language, columns, labels and quoting.
     """
-    from metalearn.config.overrides import nested, parse_overrides
-    from metalearn.data.examples import Examples, reasons_text
-    from metalearn.tasks import task_for_file, task_kind
-
     task = task_for_file(file, nested(parse_overrides(overrides or [])))
     kind = task_kind(task.kind)
     examples = Examples().extend(kind.read(file, task, task.language))
@@ -82,11 +81,6 @@ def squad(
     as_json: Json = False,
 ) -> None:
     """Write a DROP file's questions in SQuAD's layout, as the span-only model trains on them."""
-    from metalearn.config.settings import Layout
-    from metalearn.data.examples import Examples
-    from metalearn.files import refuse_to_overwrite, write_json
-    from metalearn.tasks.drop.span_only import SpanOnlyDrop, as_squad
-
     refuse_to_overwrite(file, output)
     examples = Examples().extend(SpanOnlyDrop().read(file, Layout(), language))
     document = as_squad(examples.usable, language)

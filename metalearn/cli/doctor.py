@@ -3,6 +3,9 @@ from typing import Annotated
 import typer
 
 from metalearn.cli.common import Cluster, Json, emit, name_and_settings
+lazy from metalearn.cluster.doctor import examine
+lazy from metalearn.config.experiment import load_experiment
+lazy from metalearn.config.profile import load_profile, site_settings
 
 
 def doctor(
@@ -12,10 +15,6 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Check the install, folders, data and devices. With --cluster, also submit a short test job."""
-    from metalearn.cluster.doctor import examine
-    from metalearn.config.experiment import load_experiment
-    from metalearn.config.profile import load_profile, site_settings
-
     config, overrides = name_and_settings(arguments)
     profile = load_profile(cluster)
     experiment = load_experiment(config or "reptile", overrides, site_settings(profile))

@@ -4,16 +4,20 @@ import shutil
 import sys
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from metalearn.cli.common import Cluster, Json, emit, name_and_settings, table
 from metalearn.errors import UserError, suggestion
-
-if TYPE_CHECKING:
-    from metalearn.cluster.status import Status
-    from metalearn.experiments.manifest import Manifest
+from metalearn.paths import exists, is_dir, is_file
+lazy from metalearn.cluster.attempts import Attempt
+lazy from metalearn.cluster.status import Status, submitted_by, survey
+lazy from metalearn.cluster.status import cancel as cancel_stages
+lazy from metalearn.config.grid import Grid, load_grid
+lazy from metalearn.config.profile import load_profile
+lazy from metalearn.experiments.manifest import Manifest
+lazy from metalearn.report.tables import caveat, cell_results, readable_rows
 
 Launched = Annotated[
     list[str] | None,
@@ -24,9 +28,6 @@ _LISTED_STAGES = 40
 
 def status(arguments: Launched = None, cluster: Cluster = None, as_json: Json = False) -> None:
     """Show a grid's results so far, and what is running, queued or failed."""
-    from metalearn.cluster.status import survey
-    from metalearn.report.tables import cell_results
-
     manifest = find_launched(arguments, cluster)
     statuses = survey(manifest.out, manifest.parents)
     if not as_json:
@@ -48,9 +49,6 @@ def logs(
     cluster: Cluster = None,
 ) -> None:
     """Print the log of a stage: by default a failed one, else a running one, else the last."""
-    from metalearn.cluster.attempts import Attempt
-    from metalearn.cluster.status import survey
-
     manifest = find_launched(arguments, cluster)
     names = [name for name in manifest.parents if (stage or "") in name]
     if not names:
@@ -59,7 +57,7 @@ def logs(
     names.sort(key=lambda name: {"failed": 2, "running": 1}.get(statuses[name].state, 0))
     for name in reversed(names):
         attempt = Attempt.latest(manifest.out, name)
-        if attempt and attempt.log(rank).exists():
+        if attempt and exists(attempt.log(rank)):
             print(f"{name} ({statuses[name].state}): {attempt.log(rank)}", file=sys.stderr)
             with attempt.log(rank).open(errors="replace") as file:
                 shutil.copyfileobj(file, sys.stdout)
@@ -74,42 +72,33 @@ def cancel(
     as_json: Json = False,
 ) -> None:
     """Stop a grid's queued and running stages. They stay stopped until the next launch, which carries on."""
-    from metalearn.cluster import status as stages
-
     manifest = find_launched(arguments, cluster)
     # Also those of earlier launches with other settings, which the grid's record has since dropped.
-    parents = (
-        dict.fromkeys(stages.submitted_by(manifest.out, manifest.name) - manifest.parents.keys()) | manifest.parents
-    )
+    parents = dict.fromkeys(submitted_by(manifest.out, manifest.name) - manifest.parents.keys()) | manifest.parents
     chosen = {
         name: status
-        for name, status in stages.survey(manifest.out, parents).items()
+        for name, status in survey(manifest.out, parents).items()
         if stage is None or stage in name or stage in (parents[name] or "")
     }
-    cancelled = stages.cancel(chosen)
+    cancelled = cancel_stages(chosen)
     emit({"cancelled": cancelled}, f"Cancelled {len(cancelled)} stage(s).", as_json)
 
 
 def find_out(arguments: list[str] | None, cluster: str | None) -> tuple[Path, str | None]:
     """The folder of runs that the arguments lead to, and the grid's name if they give one."""
-    from metalearn.config.grid import Grid, load_grid
-    from metalearn.config.profile import load_profile
-
     name, overrides = name_and_settings(arguments)
-    if name and Path(name, "grid.json").exists():
+    if name and exists(Path(name, "grid.json")):
         folder = Path(name).resolve()
         return folder.parent.parent, folder.name
     profile = load_profile(cluster)
     out = Grid("settings", {}, Path.cwd(), overrides, profile).runtime.out
-    if name is None or (not Path(name).is_file() and (out / "grids" / name).is_dir()):
+    if name is None or (not is_file(Path(name)) and is_dir(out / "grids" / name)):
         return out, name
     grid = load_grid(name, overrides, profile)
     return grid.runtime.out, grid.name
 
 
-def find_launched(arguments: list[str] | None, cluster: str | None) -> "Manifest":
-    from metalearn.experiments.manifest import Manifest
-
+def find_launched(arguments: list[str] | None, cluster: str | None) -> Manifest:
     out, name = find_out(arguments, cluster)
     if name:
         return Manifest.load(out, name)
@@ -118,9 +107,7 @@ def find_launched(arguments: list[str] | None, cluster: str | None) -> "Manifest
     raise UserError(f"no grid has been launched in {out}. Name one, or give the same `out` or --cluster as at launch")
 
 
-def describe_grid(manifest: "Manifest", statuses: "dict[str, Status]") -> str:
-    from metalearn.report.tables import caveat, cell_results, readable_rows
-
+def describe_grid(manifest: Manifest, statuses: dict[str, Status]) -> str:
     worst_first = ["failed", "running", "blocked", "cancelled", "queued"]
     notable = [
         (name, s.state, s.job or "", s.detail)

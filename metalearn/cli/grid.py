@@ -1,5 +1,5 @@
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -7,9 +7,12 @@ from metalearn.cli.common import Cluster, GridName, Json, Only, Overrides, emit,
 from metalearn.cli.follow import describe_grid
 from metalearn.cli.run import describe_stages
 from metalearn.errors import UserError
-
-if TYPE_CHECKING:
-    from metalearn.cluster.launch import Launch
+lazy from metalearn.cluster.api import run_here
+lazy from metalearn.cluster.launch import Launch
+lazy from metalearn.cluster.status import survey
+lazy from metalearn.config.grid import load_grid, select
+lazy from metalearn.config.overrides import parse_overrides
+lazy from metalearn.config.profile import load_profile
 
 
 def grid(
@@ -22,12 +25,6 @@ def grid(
     as_json: Json = False,
 ) -> None:
     """Run the stages of a grid that are not done or queued: through SLURM, or else here."""
-    from metalearn.cluster.launch import Launch
-    from metalearn.cluster.status import survey
-    from metalearn.config.grid import load_grid
-    from metalearn.config.overrides import parse_overrides
-    from metalearn.config.profile import load_profile
-
     profile = load_profile(cluster)
     launch = Launch(load_grid(name, parse_overrides(overrides or []), profile), profile, only or (), jobs, dry_run)
     launch.go()
@@ -49,7 +46,7 @@ def grid(
             raise UserError(f"{failed} stage(s) did not finish. See `metalearn logs`, and launch again to retry them")
 
 
-def _preview(launch: "Launch") -> str:
+def _preview(launch: Launch) -> str:
     chosen, parents = {cell.name for cell in launch.chosen}, launch.plan.parents
     cells = [
         (cell.name, cell.published or "", " ".join(cell.stages)) for cell in launch.plan.cells if cell.name in chosen
@@ -62,10 +59,6 @@ def _preview(launch: "Launch") -> str:
 
 def debug(name: GridName, overrides: Overrides = None, only: Only = None, as_json: Json = False) -> None:
     """Run a grid's first matching cell in this very process, where a debugger works."""
-    from metalearn.cluster.api import run_here
-    from metalearn.config.grid import load_grid, select
-    from metalearn.config.overrides import parse_overrides
-
     alone = {"parallel.ranks": 1, "parallel.shards": 1, "wandb.mode": "disabled"}
     loaded = load_grid(name, parse_overrides(overrides or []) | alone)
     cell = select(loaded.cells(), only or ())[0]

@@ -8,6 +8,12 @@ import typer
 from metalearn.cli.common import Cluster, Json, emit, table
 from metalearn.cli.follow import Launched, find_launched
 from metalearn.errors import UserError
+lazy from metalearn.experiments.folders import StageFolder
+lazy from metalearn.files import digest, publishing
+lazy from metalearn.report.analysis import analyse
+lazy from metalearn.report.figures import analysis_figures
+lazy from metalearn.report.illustrations import cluster_table
+lazy from metalearn.report.page import write_report
 
 Stages = Annotated[list[str], typer.Argument(metavar="STAGE...", help="Folders of stages, or their names in ./runs.")]
 
@@ -21,8 +27,6 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write a grid's report: an HTML page, and its tables as Markdown, LaTeX and CSV."""
-    from metalearn.report.page import write_report
-
     written = write_report(find_launched(arguments, cluster), rows)
     tables = [f"{one.title}\n{table(one.header, one.rows)}" for one in written.scores]
     best = [f"Best stage, for `metalearn predict`: {written.files['best']}"] if "best" in written.files else []
@@ -41,11 +45,6 @@ def analyze(
     as_json: Json = False,
 ) -> None:
     """Draw PCA, the Hausdorff distance, CCA by layer and confusion matrices for finished stages."""
-    from metalearn.experiments.folders import StageFolder
-    from metalearn.files import digest, publishing
-    from metalearn.report.analysis import analyse
-    from metalearn.report.figures import analysis_figures
-
     folders = [StageFolder.find(stage) for stage in stages]
     analyses = {folder.name: analyse(folder, rows) for folder in folders}
     output, figures = output or folders[0].out / "analysis" / digest([list(analyses), rows])[:8], {}
@@ -70,9 +69,6 @@ def analyze(
 
 def clusters(stage: Annotated[str, typer.Argument(help="A stage's folder, or its name in ./runs.")]) -> None:
     """Show the size and typical pairs of each of a stage's DReCa clusters."""
-    from metalearn.experiments.folders import StageFolder
-    from metalearn.report.illustrations import cluster_table
-
     found = cluster_table(StageFolder.find(stage))
     if found is None:
         raise UserError(f"{stage} did not use DReCa")

@@ -3,6 +3,8 @@ from typing import Annotated, Any
 import typer
 
 from metalearn.cli.common import Cluster, Config, Json, Overrides, emit, table
+lazy from metalearn.cluster import api
+lazy from metalearn.config.overrides import parse_overrides
 
 
 def run(
@@ -13,9 +15,6 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run one experiment. Finished stages are reused, and a stopped one carries on."""
-    from metalearn.cluster import api
-    from metalearn.config.overrides import parse_overrides
-
     result = api.run(config, parse_overrides(overrides or []), cluster, wait)
     emit(result, describe_stages(result["stages"]), as_json)
 

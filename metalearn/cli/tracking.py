@@ -7,6 +7,13 @@ import typer
 from metalearn.cli.common import Cluster, Json, Overrides, emit
 from metalearn.cli.follow import Launched, find_out
 from metalearn.errors import UserError
+lazy from metalearn.cluster.agents import Agent, run_agents_here
+lazy from metalearn.cluster.machine import jobs_at_once
+lazy from metalearn.cluster.slurm import Slurm
+lazy from metalearn.cluster.sweep import Sweep
+lazy from metalearn.config.documents import PROFILES, locate
+lazy from metalearn.config.profile import load_profile
+lazy from metalearn.report import upload
 
 
 def sweep(
@@ -21,13 +28,6 @@ def sweep(
     as_json: Json = False,
 ) -> None:
     """Create a W&B sweep and start agents, here or as SLURM jobs."""
-    from metalearn.cluster.agents import Agent, run_agents_here
-    from metalearn.cluster.machine import jobs_at_once
-    from metalearn.cluster.slurm import Slurm
-    from metalearn.cluster.sweep import Sweep
-    from metalearn.config.documents import PROFILES, locate
-    from metalearn.config.profile import load_profile
-
     if trials_as_jobs and not cluster:
         raise UserError("--trials-as-jobs needs --cluster")
     profile = load_profile(cluster)
@@ -54,7 +54,5 @@ def sweep(
 
 def sync(arguments: Launched = None, cluster: Cluster = None, as_json: Json = False) -> None:
     """Send W&B all that it lacks of a folder of runs: after working offline, or after an outage."""
-    from metalearn.report import upload
-
     sent = upload.sync(find_out(arguments, cluster)[0])
     emit({"sent": sent}, f"Sent {len(sent)} run(s).", as_json)

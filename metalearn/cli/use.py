@@ -10,6 +10,12 @@ import typer
 
 from metalearn.cli.common import Json, Overrides, emit
 from metalearn.cli.run import describe_metrics
+lazy from metalearn.config.documents import validate
+lazy from metalearn.config.overrides import nested, parse_overrides
+lazy from metalearn.config.settings import Experiment
+lazy from metalearn.experiments.predictor import Predictor
+lazy from metalearn.files import publishing, refuse_to_overwrite
+lazy from metalearn.tasks import scoring
 
 
 def predict(
@@ -25,12 +31,6 @@ def predict(
 
     It takes a task's settings for reading (columns, labels, quoting, passages), and precision.
     """
-    from metalearn.config.documents import validate
-    from metalearn.config.overrides import nested, parse_overrides
-    from metalearn.config.settings import Experiment
-    from metalearn.experiments.predictor import Predictor
-    from metalearn.files import publishing, refuse_to_overwrite
-
     reading = nested(parse_overrides(overrides or [])) | ({"language": language} if language else {})
     precision = validate(Experiment, {"precision": reading.pop("precision", "auto")}, "predict").precision
     for path in filter(None, (file, support)):
@@ -54,9 +54,6 @@ def score(
     as_json: Json = False,
 ) -> None:
     """Score a file of predictions. For QA and DROP it may be the usual JSON map from id to answer."""
-    from metalearn.config.overrides import nested, parse_overrides
-    from metalearn.tasks import scoring
-
     reading = nested(parse_overrides(overrides or [])) | ({"language": language} if language else {})
     scores = scoring.score(gold, predictions, **reading)
     counts = {name: scores[name] for name in ("missing", "skipped")}

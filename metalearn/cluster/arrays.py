@@ -1,5 +1,6 @@
 """Arranging stages into job arrays that respect their order, the site's array limit and a bound on running jobs."""
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -25,9 +26,9 @@ def arrange(parents: Mapping[str, str | None], ranks: Mapping[str, int], max_job
     for name in sorted(parents, key=lambda name: parents[name] is not None):
         groups.setdefault((parents[name], ranks[name]), []).append(name)
     arrays = [
-        Array(names[start : start + max_size], size, parent, at_once=max_jobs)
+        Array(list(part), size, parent, at_once=max_jobs)
         for (parent, size), names in groups.items()
-        for start in range(0, len(names), max_size)
+        for part in itertools.batched(names, max_size, strict=False)
     ]
     children = Counter(parents.values())
     if sum(name not in children for name in parents) > max_jobs:

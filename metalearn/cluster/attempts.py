@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from metalearn.files import read_versioned, write_json, write_text
+from metalearn.paths import exists, matching
 
 FORMAT = 1
 _SRUN_REPORT = re.compile(r"srun: error: (\S+): tasks? (\d+)\S*: (.*)")
@@ -19,7 +20,7 @@ class Attempt:
 
     @classmethod
     def latest(cls, out: Path, stage: str) -> Self | None:
-        numbers = [int(path.name) for path in (out / "jobs" / stage).glob("[0-9]*")]
+        numbers = [int(path.name) for path in matching(out / "jobs" / stage, "[0-9]*")]
         return cls(out / "jobs" / stage / str(max(numbers))) if numbers else None
 
     @classmethod
@@ -51,7 +52,7 @@ class Attempt:
 
     def submission(self) -> dict[str, Any]:
         path = self.folder / "submission.json"
-        return read_versioned(path, FORMAT) if path.exists() else {}
+        return read_versioned(path, FORMAT) if exists(path) else {}
 
     def log(self, rank: int = 0) -> Path:
         submission = self.submission()
@@ -68,7 +69,7 @@ class Attempt:
     def cause(self) -> str | None:
         """Why it ended with no result, in a line. None if someone cancelled it through SLURM."""
         log = self.log_tail()
-        told = {int(path.stem[5:]): path for path in self.folder.glob("rank-*.cause")}
+        told = {int(path.stem[5:]): path for path in matching(self.folder, "rank-*.cause")}
         # The rank that srun saw end first is the culprit: the others only fail because it went.
         if first := _SRUN_REPORT.search(log):
             node, rank, ending = first.groups()

@@ -18,6 +18,7 @@ from metalearn.config.documents import PACKAGE
 from metalearn.engine.rendezvous import on_one_machine
 from metalearn.engine.signals import stop_requests
 from metalearn.errors import EXIT_INTERRUPTED, Interrupted, UserError
+from metalearn.paths import exists, has_appeared, matching
 
 POLL_SECONDS = 0.05
 
@@ -52,7 +53,7 @@ class Crew:
     def finished(self) -> bool:
         """Whether the attempt has succeeded yet. Raises if it has failed or stopped, and the crew is then spent."""
         codes = [process.poll() for process in self._processes]
-        if self.attempt.outcome.exists():
+        if has_appeared(self.attempt.outcome):
             return True
         # A killed rank comes first: the others only fail because it went.
         for code, rank in sorted((code, rank) for rank, code in enumerate(codes) if code):
@@ -60,10 +61,10 @@ class Crew:
                 continue  # rank 0 may still be closing its W&B run
             if code == EXIT_INTERRUPTED or (self.stopping and code == -signal.SIGTERM):
                 raise Interrupted("Stopped")
-            if not self.attempt.cause_file(rank).exists():
+            if not exists(self.attempt.cause_file(rank)):
                 ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
                 self.close()  # first, so that no other rank reports its loss as the cause
-                for effect in self.attempt.folder.glob("rank-*.cause"):
+                for effect in matching(self.attempt.folder, "rank-*.cause"):
                     effect.unlink()
                 self.attempt.fail(rank, f"rank {rank} {ending}")
             raise UserError(self.attempt.cause())

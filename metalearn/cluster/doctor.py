@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+lazy import torch
+
 from metalearn.cluster import scheduler
 from metalearn.cluster.attempts import Attempt
 from metalearn.cluster.job import Job
@@ -17,6 +19,11 @@ from metalearn.errors import NotPrepared, UserError, describe
 from metalearn.experiments.prepare import Preparer
 from metalearn.experiments.recipe import recipes
 from metalearn.experiments.software import versions
+from metalearn.paths import exists
+lazy from metalearn.cluster.crew import run_on_local_ranks
+lazy from metalearn.cluster.in_job import StageTask
+lazy from metalearn.cluster.slurm import Slurm
+lazy from metalearn.report.upload import logged_in
 
 _RANKS = "{ranks} rank(s) on {device} agree on an all-reduce, and will train in {precision}"
 
@@ -72,8 +79,6 @@ def _data(experiment: Experiment) -> str:
 
 
 def _wandb(experiment: Experiment) -> str:
-    from metalearn.report.upload import logged_in
-
     if experiment.wandb.mode != "auto":
         return experiment.wandb.mode
     return (
@@ -82,17 +87,11 @@ def _wandb(experiment: Experiment) -> str:
 
 
 def _ranks_here(experiment: Experiment) -> str:
-    import torch
-
-    from metalearn.cluster.crew import run_on_local_ranks
-
     runtime = experiment.runtime().with_ranks(torch.cuda.device_count() or max(2, experiment.parallel.ranks))
     return _RANKS.format(**run_on_local_ranks(Job(runtime=runtime, action="check")))
 
 
 def _scheduler(experiment: Experiment, profile: Profile) -> str:
-    from metalearn.cluster.slurm import Slurm
-
     slurm = Slurm(profile, experiment.out, "doctor")
     scheduler.command("sbatch", "--test-only", input=slurm.script(slurm.parameters(experiment.parallel.ranks)))
     release = scheduler.command("sbatch", "--version").strip()
@@ -100,9 +99,6 @@ def _scheduler(experiment: Experiment, profile: Profile) -> str:
 
 
 def _ranks_in_a_job(experiment: Experiment, profile: Profile, wait_seconds: float) -> str:
-    from metalearn.cluster.in_job import StageTask
-    from metalearn.cluster.slurm import Slurm
-
     out = experiment.out
     slurm = Slurm(profile.model_copy(update={"time": min(profile.time, 10)}), out, "doctor")
     attempt = Attempt.new(out, "doctor")
@@ -111,13 +107,13 @@ def _ranks_in_a_job(experiment: Experiment, profile: Profile, wait_seconds: floa
     attempt.submit(slurm_id=job, logs=str(slurm.logs))
     deadline = time.monotonic() + wait_seconds
     try:
-        while (status := survey(out, {"doctor": None})["doctor"]).live and not attempt.outcome.exists():
+        while (status := survey(out, {"doctor": None})["doctor"]).live and not exists(attempt.outcome):
             if time.monotonic() > deadline:
                 raise UserError(f"test job {job} is still {status.state} ({status.detail}). Try a longer --wait")
             time.sleep(3)
     finally:
         cancel(survey(out, {"doctor": None}))
-    if not attempt.outcome.exists():
+    if not exists(attempt.outcome):
         raise UserError(
             f"test job {job} {status.state}: {status.detail or 'it left no log; is `out` on a shared disk?'}"
         )

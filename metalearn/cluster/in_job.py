@@ -1,4 +1,4 @@
-"""What runs inside a SLURM job. submitit pickles these objects, so they hold only plain values and import late."""
+"""What runs inside a SLURM job. submitit pickles these objects, so they hold only plain values."""
 
 import logging
 import os
@@ -11,6 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+lazy from submitit.helpers import TorchDistributedEnvironment
+
 from metalearn.cluster import scheduler
 from metalearn.cluster.attempts import Attempt
 from metalearn.cluster.rank import work
@@ -18,6 +20,10 @@ from metalearn.engine.rendezvous import on_one_machine
 from metalearn.engine.signals import StopRequest, stop_requests
 from metalearn.errors import Interrupted, UserError, describe
 from metalearn.files import digest
+from metalearn.paths import exists
+lazy from metalearn.cluster.gather import gather, is_settled
+lazy from metalearn.experiments.manifest import Manifest
+lazy from metalearn.report.tracking import log_summary
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +59,7 @@ class StageTask:
                 _gather(attempt.folder.parents[2], grid)
 
     def _begin(self, attempt: Attempt, rank: int, stop: StopRequest) -> None:
-        if attempt.cancelled.exists():
+        if exists(attempt.cancelled):
             raise UserError("the stage was cancelled")
         attempt.cause_file(rank).unlink(missing_ok=True)  # from before a requeue
         if restarts() > self.max_requeues:  # SLURM can requeue a job without asking it
@@ -69,11 +75,11 @@ class StageTask:
         with suppress(UserError):
             while scheduler.job_facts(_job_id())["JobState"] == "RUNNING":  # a grace period
                 time.sleep(5)
-            if not (attempt.outcome.exists() or attempt.cancelled.exists()):
+            if not (exists(attempt.outcome) or exists(attempt.cancelled)):
                 requeue_unless_cancelled(self.max_requeues)
 
     def _carry_on(self, attempt: Attempt) -> None:
-        if attempt.cancelled.exists() or not requeue_unless_cancelled(self.max_requeues):
+        if exists(attempt.cancelled) or not requeue_unless_cancelled(self.max_requeues):
             attempt.cancelled.touch()
             raise UserError("the stage was cancelled")
 
@@ -109,8 +115,6 @@ def _gave_up(max_requeues: int) -> str:
 
 
 def _describe_ranks(folder: str) -> None:
-    from submitit.helpers import TorchDistributedEnvironment
-
     # SLURM chose the visible GPUs; each rank picks among them.
     TorchDistributedEnvironment().export(set_cuda_visible_devices=False, overwrite=True)
     os.environ.setdefault("OMP_NUM_THREADS", os.environ.get("SLURM_CPUS_PER_TASK", "1"))
@@ -122,10 +126,6 @@ def _describe_ranks(folder: str) -> None:
 
 
 def _gather(out: Path, grid: str) -> None:
-    from metalearn.cluster.gather import gather, is_settled
-    from metalearn.experiments.manifest import Manifest
-    from metalearn.report.tracking import log_summary
-
     try:
         manifest = Manifest.load(out, grid)
         gather(manifest)

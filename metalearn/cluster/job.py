@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -13,9 +13,10 @@ from metalearn.experiments.stage import Stage
 from metalearn.methods import METHODS
 from metalearn.report.tracking import tracked_stage
 from metalearn.tasks import KINDS
-
-if TYPE_CHECKING:
-    from metalearn.engine.world import World
+lazy from metalearn.engine.selftest import check_collectives
+lazy from metalearn.engine.world import World
+lazy from metalearn.experiments.bench import time_scoring, time_training
+lazy from metalearn.experiments.execute import execute
 
 Action = Literal["run", "time steps", "time scoring", "check"]
 
@@ -30,7 +31,7 @@ class Job(Settings):
     kinds: dict[str, str] = Field(default_factory=KINDS.copy)
     """The registered methods and task kinds, which a new process would not know."""
 
-    def unfinished(self) -> "Job":
+    def unfinished(self) -> Job:
         """This job without the stages that have run."""
         for stage in self.stages:
             StageFolder(self.runtime.out, stage.name).tidy_after_a_kill()
@@ -38,16 +39,12 @@ class Job(Settings):
         stages = [stage for stage in self.stages if stage.name in left or self.action != "run"]
         return self.model_copy(update={"stages": stages})
 
-    def perform(self, world: "World", stop: StopRequest) -> dict[str, Any]:
+    def perform(self, world: World, stop: StopRequest) -> dict[str, Any]:
         """Called on every rank. Returns the findings, if any were asked for."""
         with world.explaining_lost_ranks():
             return self._perform(world, stop)
 
-    def _perform(self, world: "World", stop: StopRequest) -> dict[str, Any]:
-        from metalearn.engine.selftest import check_collectives
-        from metalearn.experiments.bench import time_scoring, time_training
-        from metalearn.experiments.execute import execute
-
+    def _perform(self, world: World, stop: StopRequest) -> dict[str, Any]:
         METHODS.update(self.methods)
         KINDS.update(self.kinds)
         if self.action == "check":

@@ -25,6 +25,7 @@ from metalearn.experiments.manifest import Manifest
 from metalearn.experiments.plan import Plan, plan_cells
 from metalearn.locks import Lock
 from metalearn.report.tracking import log_summary
+lazy from metalearn.cluster.slurm import Slurm
 
 log = logging.getLogger(__name__)
 
@@ -87,8 +88,6 @@ class Launch:
 
     def _check_layouts(self, rank_counts: set[int]) -> None:
         if self.profile:
-            from metalearn.cluster.slurm import Slurm
-
             self._slurm = Slurm(self.profile, self.grid.runtime.out, self.grid.name)
             for ranks in rank_counts:
                 self._slurm.parameters(ranks)

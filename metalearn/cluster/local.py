@@ -9,10 +9,11 @@ from metalearn.cluster.attempts import Attempt
 from metalearn.cluster.crew import POLL_SECONDS, Crew
 from metalearn.cluster.machine import share_of_machine
 from metalearn.cluster.status import survey
-from metalearn.engine.signals import stop_requests
+from metalearn.engine.signals import StopRequest, stop_requests
 from metalearn.errors import Interrupted, UserError
 from metalearn.experiments.folders import StageFolder
 from metalearn.experiments.plan import Planned
+from metalearn.paths import exists, has_appeared
 
 log = logging.getLogger(__name__)
 
@@ -39,25 +40,39 @@ class LocalRunner:
 
     def run(self, after_each: Callable[[], None]) -> None:
         """Returns when every stage has ended, well or not. A failure stops only the stages that start from it."""
-        reported = time.monotonic()
         with stop_requests() as stop:
             try:
-                while (self._waiting and not stop) or self._busy():
-                    for slot in self._slots:
-                        if slot.stage and self._ended(slot, bool(stop)):
-                            after_each()
-                        if not slot.stage and not stop and (name := self._next_ready()):
-                            self._start(slot, name)
-                    if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
-                        reported = time.monotonic()
-                        for name in self._busy():
-                            log.info("%s: %s", name, StageFolder(self._out, name).progress() or "starting")
-                    time.sleep(POLL_SECONDS if self._busy() or not self._waiting else 2)
+                self._run_stages(after_each, stop)
+            except OSError:
+                self._save_running_stages()
+                raise
             finally:
                 for slot in self._slots:
                     slot.dismiss()
         if stop:
             raise Interrupted("The grid was stopped, and its running stages were saved")
+
+    def _run_stages(self, after_each: Callable[[], None], stop: StopRequest) -> None:
+        reported = time.monotonic()
+        while (self._waiting and not stop) or self._busy():
+            for slot in self._slots:
+                if slot.stage and self._ended(slot, bool(stop)):
+                    after_each()
+                if not slot.stage and not stop and (name := self._next_ready()):
+                    self._start(slot, name)
+            if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+                reported = time.monotonic()
+                for name in self._busy():
+                    log.info("%s: %s", name, StageFolder(self._out, name).progress() or "starting")
+            time.sleep(POLL_SECONDS if self._busy() or not self._waiting else 2)
+
+    def _save_running_stages(self) -> None:
+        """The launcher's own error on the disk must not cost the ranks their steps since the last checkpoint."""
+        while self._busy():
+            for slot in self._slots:
+                if slot.stage:
+                    self._ended(slot, stop=True)
+            time.sleep(POLL_SECONDS)
 
     def _busy(self) -> list[str]:
         return [slot.stage for slot in self._slots if slot.stage]
@@ -67,9 +82,9 @@ class LocalRunner:
             parent = self._stages[name].parent
             if parent in self._waiting or parent in self._busy():
                 continue
-            if attempt.cancelled.exists():
+            if exists(attempt.cancelled):
                 del self._waiting[name]
-            elif parent is None or StageFolder(self._out, parent).model.exists():
+            elif parent is None or exists(StageFolder(self._out, parent).model):
                 return name
             elif not self._busy() and not self._is_coming(parent):
                 log.info("%s: not started, because %s did not finish", name, parent)
@@ -78,7 +93,7 @@ class LocalRunner:
 
     def _is_coming(self, parent: str) -> bool:
         """Whether another launcher is making this stage's model, or just has."""
-        return survey(self._out, {parent: None})[parent].live or StageFolder(self._out, parent).model.exists()
+        return survey(self._out, {parent: None})[parent].live or exists(StageFolder(self._out, parent).model)
 
     def _start(self, slot: _Slot, name: str) -> None:
         ranks, attempt = self._stages[name].runtime.parallel.ranks, self._waiting.pop(name)
@@ -93,7 +108,7 @@ class LocalRunner:
     def _ended(self, slot: _Slot, stop: bool) -> bool:
         assert slot.crew
         attempt = slot.crew.attempt
-        if stop or attempt.cancelled.exists():
+        if stop or has_appeared(attempt.cancelled):
             slot.crew.stop()
         try:
             if not slot.crew.finished():

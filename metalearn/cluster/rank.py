@@ -16,6 +16,8 @@ from metalearn.errors import EXIT_INTERRUPTED, Interrupted, UserError, describe
 from metalearn.files import write_json
 from metalearn.messages import show_messages
 from metalearn.process import tune_process
+lazy from metalearn.cluster.job import Job
+lazy from metalearn.engine.world import joined_world
 
 
 def work(attempts: Iterable[Attempt], stop: StopRequest) -> None:
@@ -26,10 +28,7 @@ def work(attempts: Iterable[Attempt], stop: StopRequest) -> None:
     with ExitStack() as stack:
         for attempt in attempts:
             try:
-                # Imported only now that signals are caught and failures recorded: it takes seconds.
-                from metalearn.cluster.job import Job
-                from metalearn.engine.world import joined_world
-
+                # torch loads only here, now that signals are caught and failures recorded: it takes seconds.
                 job = Job.model_validate_json(attempt.job.read_bytes())
                 world = world or stack.enter_context(joined_world(job.runtime.parallel.timeout_minutes))
                 findings = job.perform(world, stop)

@@ -6,14 +6,13 @@ from pathlib import Path
 from metalearn.config.documents import BUILT_IN_ROOT, PACKAGE
 from metalearn.experiments.software import COMMIT_FILE, commit
 from metalearn.files import digest, file_digest, publishing
+from metalearn.paths import descendants, exists
 
 
 def _files() -> dict[Path, Path]:
     """Source files and built-in settings, by their place in a snapshot. Nothing else that lies about is copied."""
-    code = {path.relative_to(PACKAGE): path for pattern in ("*.py", "*.html") for path in PACKAGE.rglob(pattern)}
-    built_in = [
-        path for pattern in ("*.yaml", "*.tsv", "*.jsonl") for path in (BUILT_IN_ROOT / "configs").rglob(pattern)
-    ]
+    code = {path.relative_to(PACKAGE): path for path in descendants(PACKAGE) if path.suffix in (".py", ".html")}
+    built_in = [path for path in descendants(BUILT_IN_ROOT / "configs") if path.suffix in (".yaml", ".tsv", ".jsonl")]
     return code | {path.relative_to(BUILT_IN_ROOT): path for path in built_in}
 
 
@@ -23,7 +22,7 @@ def snapshot_path(out: Path) -> Path:
 
 
 def take_snapshot(folder: Path) -> None:
-    if not folder.exists():
+    if not exists(folder):
         with publishing(folder) as scratch:
             for place, path in _files().items():
                 (scratch / PACKAGE.name / place).parent.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,7 @@ from metalearn.cluster import scheduler
 from metalearn.cluster.attempts import Attempt
 from metalearn.experiments.folders import StageFolder, to_run
 from metalearn.locks import is_held
+from metalearn.paths import exists, matching
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,17 @@ def survey(out: Path, parents: Mapping[str, str | None]) -> dict[str, Status]:
     def unfinished(name: str) -> Status:
         attempt = Attempt.latest(out, name)
         submission = attempt.submission() if attempt else {}
-        if not attempt or not submission or attempt.outcome.exists():  # what it made has since been deleted
+        if not attempt or not submission or exists(attempt.outcome):  # what it made has since been deleted
             return Status("new", StageFolder(out, name).progress())
-        job, started = submission.get("slurm_id"), attempt.log().exists()
-        if attempt.cancelled.exists():
+        job, started = submission.get("slurm_id"), exists(attempt.log())
+        if exists(attempt.cancelled):
             return Status("cancelled", StageFolder(out, name).progress(), attempt, job)
         if job and job in live_jobs():
             state, reason = live_jobs()[job]
             if state == "PENDING":
                 return Status("queued", "" if reason == "None" else reason, attempt, job)
             return Status("running", StageFolder(out, name).progress(), attempt, job)
-        if not job and lives(submission["launcher"]) and not any(attempt.folder.glob("*.cause")):
+        if not job and lives(submission["launcher"]) and not any(matching(attempt.folder, "*.cause")):
             return Status("running" if started else "queued", StageFolder(out, name).progress(), attempt)
         parent = parents[name]
         if not started and parent and statuses[parent].state in ("failed", "blocked", "cancelled"):
@@ -60,14 +61,14 @@ def survey(out: Path, parents: Mapping[str, str | None]) -> dict[str, Status]:
     for name in parents:
         status = unfinished(name) if name in left else Status("done")
         # It may have finished, and left the queue, since the disk was read.
-        finished_since = name in left and not status.live and StageFolder(out, name).model.exists()
+        finished_since = name in left and not status.live and exists(StageFolder(out, name).model)
         statuses[name] = Status("done") if finished_since else status
     return statuses
 
 
 def submitted_by(out: Path, grid: str) -> set[str]:
     """The stages whose latest attempt was this grid's."""
-    attempts = {path.name: Attempt.latest(out, path.name) for path in out.glob("jobs/*")}
+    attempts = {path.name: Attempt.latest(out, path.name) for path in matching(out, "jobs/*")}
     return {name for name, attempt in attempts.items() if attempt and attempt.submission().get("grid") == grid}
 
 

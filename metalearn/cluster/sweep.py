@@ -8,6 +8,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+lazy import wandb
+
 from metalearn.config.documents import EXPERIMENTS, SWEEPS, Document, locate, read_document
 from metalearn.config.experiment import load_experiment, resolve
 from metalearn.config.overrides import merge, parse_overrides
@@ -15,6 +17,7 @@ from metalearn.config.profile import Profile, site_settings
 from metalearn.errors import UserError, describe
 from metalearn.experiments.prepare import Preparer
 from metalearn.experiments.recipe import recipes
+lazy from metalearn.report.upload import reaching_server
 
 METRIC = {"name": "dev_score", "goal": "maximize"}
 
@@ -65,10 +68,6 @@ class Sweep:
 
     def create(self) -> str:
         """Returns what `wandb agent` takes."""
-        import wandb
-
-        from metalearn.report.upload import reaching_server
-
         settings = self.experiment.wandb
         with reaching_server() as has_login, redirect_stdout(sys.stderr):
             if settings.mode == "disabled" or not has_login:

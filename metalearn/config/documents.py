@@ -3,20 +3,20 @@
 import io
 import typing
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, YAMLError
 
 from metalearn.errors import UserError, suggestion
+from metalearn.paths import is_dir, is_file, matching
 
 Document = dict[str, Any]
-Model = TypeVar("Model", bound=BaseModel)
 
 PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel holds the built-in files inside the package; a checkout holds them beside it.
-BUILT_IN_ROOT = PACKAGE if (PACKAGE / "configs").is_dir() else PACKAGE.parent
+BUILT_IN_ROOT = PACKAGE if is_dir(PACKAGE / "configs") else PACKAGE.parent
 EXPERIMENTS = BUILT_IN_ROOT / "configs" / "experiments"
 SOURCES = BUILT_IN_ROOT / "configs" / "sources"
 GRIDS = BUILT_IN_ROOT / "configs" / "grids"
@@ -27,9 +27,9 @@ PROFILES = BUILT_IN_ROOT / "slurm"
 def locate(name: str | Path, *built_ins: Path, beside: Path = Path()) -> Path:
     """The file that `name` stands for: a path from `beside`, or else a built-in one."""
     for path in (beside / Path(name).expanduser(), *(folder / f"{name}.yaml" for folder in built_ins)):
-        if path.is_file():
+        if is_file(path):
             return path.absolute()
-    known = {path.stem for folder in built_ins for path in folder.glob("*.yaml")}
+    known = {path.stem for folder in built_ins for path in matching(folder, "*.yaml")}
     raise UserError(f"'{name}' is neither a file nor a built-in name; {suggestion(str(name), known)}")
 
 
@@ -59,7 +59,7 @@ def to_yaml(value: Any) -> str:
     return text.getvalue()
 
 
-def validate(model: type[Model], document: Any, origin: str, under: str | None = None) -> Model:
+def validate[Model: BaseModel](model: type[Model], document: Any, origin: str, under: str | None = None) -> Model:
     try:
         return model.model_validate(document)
     except ValidationError as error:

@@ -9,6 +9,7 @@ from metalearn.config.documents import EXPERIMENTS, SOURCES, Document, locate, r
 from metalearn.config.overrides import merge, nested
 from metalearn.config.settings import SPLITS, Experiment, Task
 from metalearn.errors import UserError
+from metalearn.paths import is_dir, is_file
 
 
 def load_experiment(
@@ -38,13 +39,13 @@ def resolve(settings: Mapping[str, Any], folder: Path, seen: tuple[Path, ...] = 
         if isinstance(document.get(key), str):
             document[key] = _absolute(document[key], folder)
     # These two are names unless something of that name is there.
-    for key, is_there in (("model", Path.is_dir), ("sources", Path.is_file)):
+    for key, is_there in (("model", is_dir), ("sources", is_file)):
         if isinstance(document.get(key), str | Path):
             path = _absolute(document[key], folder)
             document[key] = path if is_there(Path(path)) else str(document[key])
     for role in ("train", "finetune"):
         match document.get(role):
-            case {"dreca": {"model": str(model)}} if Path(_absolute(model, folder)).is_dir():
+            case {"dreca": {"model": str(model)}} if is_dir(Path(_absolute(model, folder))):
                 document = merge(document, {role: {"dreca": {"model": _absolute(model, folder)}}})
     if isinstance(document.get("tasks"), dict):
         document["tasks"] = {name: _anchor_task(task, folder) for name, task in document["tasks"].items()}

@@ -29,7 +29,7 @@ class Examples:
     def __len__(self) -> int:
         return len(self.usable)
 
-    def extend(self, examples: Iterable[Example]) -> "Examples":
+    def extend(self, examples: Iterable[Example]) -> Examples:
         """Add a file's examples, numbering them on from those already here."""
         for row, example in enumerate(examples, start=len(self) + self.skipped.total() + 1):
             example.row = row

@@ -23,10 +23,10 @@ class Schema:
     unpack: Callable[[Any, Path], list[tuple[str, Any]] | None] = lambda value, path: None
     """The rows of a nested JSON document, with their places, or None if the value is no such document."""
 
-    def requiring(self, fields: Sequence[str]) -> "Schema":
+    def requiring(self, fields: Sequence[str]) -> Schema:
         return replace(self, required=fields)
 
-    def renamed(self, columns: Mapping[str, str | int], path: Path) -> "Schema":
+    def renamed(self, columns: Mapping[str, str | int], path: Path) -> Schema:
         for field in columns.keys() - self.names.keys():
             raise UserError(f"{path}: unknown field '{field}' in columns, {suggestion(field, self.names)}")
         return replace(self, names={**self.names, **{field: [str(name)] for field, name in columns.items()}})

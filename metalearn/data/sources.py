@@ -5,29 +5,33 @@ import zipfile
 from pathlib import Path
 from urllib.parse import urlsplit
 
+lazy import datasets
+lazy import httpx2
+
 from metalearn.config.settings import SPLITS, Runtime, Source, Task
 from metalearn.errors import NotOnDisk, NotPrepared, UserError, describe
 from metalearn.files import digest, file_digest, publishing
+from metalearn.paths import exists, is_dir, is_file
 
 log = logging.getLogger(__name__)
 
 
 def fetch(source: Source, runtime: Runtime, download: bool = True) -> Path:
     if source.path is not None:
-        if not source.path.is_file():
+        if not is_file(source.path):
             raise NotOnDisk(f"{source.path}: no such file")
         return source.path
     if runtime.data_dir is not None:
-        if not runtime.data_dir.is_dir():
+        if not is_dir(runtime.data_dir):
             raise NotOnDisk(f"data_dir {runtime.data_dir}: no such folder")
-        if source.stand_in and (runtime.data_dir / source.stand_in).is_file():
+        if source.stand_in and is_file(runtime.data_dir / source.stand_in):
             return runtime.data_dir / source.stand_in
     if not source.url and not source.hub:
         raise NotOnDisk(f"{source.stand_in} has no download. Put your own at that path in a folder, and set data_dir")
     origin = source.model_dump(include={"url", "sha256", "hub", "revision", "config", "split"})
     name = Path(urlsplit(source.url).path).name if source.url else f"{source.split}.parquet"
     path = runtime.cache / "downloads" / digest(origin)[:16] / name
-    if not path.exists():
+    if not exists(path):
         if not download:
             raise NotPrepared(f"{address(source)} is not downloaded")
         log.info("Downloading %s", address(source))
@@ -38,7 +42,7 @@ def fetch(source: Source, runtime: Runtime, download: bool = True) -> Path:
 
 def _extracted(archive: Path, source: Source) -> Path:
     path = archive.parent / digest(source.member)[:16] / Path(str(source.member)).name
-    if not path.exists():
+    if not exists(path):
         try:
             with zipfile.ZipFile(archive) as opened, publishing(path) as scratch:
                 scratch.write_bytes(opened.read(str(source.member)))
@@ -79,9 +83,7 @@ def _download(source: Source, path: Path) -> None:
 
 
 def _from_url(url: str, path: Path) -> None:
-    import httpx
-
-    with httpx.stream("GET", url, follow_redirects=True, timeout=60) as response, path.open("wb") as file:
+    with httpx2.stream("GET", url, follow_redirects=True, timeout=60) as response, path.open("wb") as file:
         if not response.is_success:
             raise UserError(f"HTTP {response.status_code}")
         for chunk in response.iter_bytes():
@@ -89,7 +91,5 @@ def _from_url(url: str, path: Path) -> None:
 
 
 def _from_hub(source: Source, path: Path) -> None:
-    import datasets
-
     # Parquet keeps the names of the data set's integer labels.
     datasets.load_dataset(source.hub, source.config, split=source.split, revision=source.revision).to_parquet(path)

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from metalearn.files import publishing
+from metalearn.paths import matching
 
 FORMAT = 1
 _PER_SEQUENCE = ("lengths", "classes", "targets", "rows", "starts", "table_starts", "keys", "passages")
@@ -70,7 +71,7 @@ class TokenStore:
     @classmethod
     def open(cls, folder: Path) -> Self:
         return cls(
-            {path.stem: np.asarray(np.load(path, mmap_mode="r")) for path in folder.glob("*.npy")},
+            {path.stem: np.asarray(np.load(path, mmap_mode="r")) for path in matching(folder, "*.npy")},
             lambda: {int(row): note for row, note in json.loads((folder / "notes.json").read_text()).items()},
         )
 

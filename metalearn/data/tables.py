@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+lazy import pyarrow.parquet
+
 from metalearn.config.settings import Layout
 from metalearn.data.delimited import read_delimited
 from metalearn.data.schema import Schema
@@ -79,8 +81,6 @@ class Table:
                 yield place, item
 
     def _parquet(self) -> Any:
-        import pyarrow.parquet
-
         try:
             return pyarrow.parquet.ParquetFile(self.path)
         except (OSError, pyarrow.ArrowException) as error:

@@ -86,7 +86,7 @@ class Engine(ABC):
         yield from ([weights.detach(), *others] for weights, *others in zip(self.weights, *flats, strict=True))
         self.refresh()
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Release what would outlive the engine."""
 
     def zeros(self) -> Flat:

@@ -11,6 +11,7 @@ from metalearn.engine.base import Engine, State
 from metalearn.files import flush, read_versioned, remove, write_json
 from metalearn.model.export import writing_tensors
 from metalearn.model.network import Weights
+from metalearn.paths import matching
 
 log = logging.getLogger(__name__)
 
@@ -77,13 +78,14 @@ class Checkpoints:
         return progress, {name: tensor.clone() for name, tensor in load_file(folder / "best.safetensors").items()}
 
     def _newest_first(self) -> list[Path]:
-        return sorted(self._folder.glob("step-*"), reverse=True)
+        return matching(self._folder, "step-*")[::-1]
 
     def _newest_sound(self) -> Path | None:
         for folder in self._newest_first():
             try:
                 for name in read_versioned(folder / "state.json", FORMAT)["files"]:
-                    with safe_open(folder / name, "pt"):
+                    # Opened by Python first, because safetensors reports any failure to open as a missing file.
+                    with (folder / name).open("rb"), safe_open(folder / name, "pt"):
                         pass
                 return folder
             except (FileNotFoundError, ValueError, SafetensorError) as error:

@@ -1,28 +1,23 @@
 """What the loop asks of a method."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
+from typing import ClassVar
 
 from metalearn.config.settings import Runtime, StageSettings
 from metalearn.errors import UserError
 from metalearn.tasks.base import TaskKind
+lazy from metalearn.engine.base import State
+lazy from metalearn.engine.learner import Learner
+lazy from metalearn.engine.scoring import Scorer
+lazy from metalearn.model.network import Weights
 
-if TYPE_CHECKING:
-    from metalearn.engine.base import State
-    from metalearn.engine.learner import Learner
-    from metalearn.engine.scoring import Scorer
-    from metalearn.model.network import Weights
-
-S = TypeVar("S", bound=StageSettings)
 ClassSizes = Mapping[str, Mapping[str, int]]
 """For each training task, the number of examples of each label."""
 
 
-class Method(ABC, Generic[S]):
+class Method[S: StageSettings](ABC):
     """How batches become an update. All that it draws must come from `learner.random`.
 
     The three checks are made before anything starts.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.optim.functional import adamw
 
 from metalearn.config.settings import StageSettings
 from metalearn.data.corpus import Batch
@@ -27,6 +28,7 @@ class _Chunk:
     in_flat: slice
     parts: list[tuple[str, slice, slice]]
     """Each one's name, its place in the parameter, and its place in the chunk."""
+    is_last: bool
 
     def of(self, flats: Flat) -> Tensor:
         return flats[self.flat][self.in_flat]
@@ -85,14 +87,14 @@ class PlainEngine(Engine):
         """The gradient is that of the model's parameters, or of the `weights` that stood in for them."""
         gradients = _gradients(loss, weights or self._parameters)
         # Only copying is one kernel when the precisions differ.
-        combine = torch._foreach_add_ if self._accumulating else torch._foreach_copy_
+        combine = torch.foreach.add_ if self._accumulating else torch.foreach.copy_
         combine([self._gradient_views[name] for name in gradients], list(gradients.values()))
         self._accumulating = True
 
     def apply_gradients(self, lr: float, heads: Collection[str]) -> None:
         """One clipped AdamW step on what `gradients` holds."""
         self._update(self.gradients, lambda chunk: chunk.of(self.gradients), lr, heads)
-        torch._foreach_zero_(self.gradients)
+        torch.foreach.zero_(self.gradients)
         self._accumulating = False
 
     def step(self, loss: Tensor, lr: float, head: str) -> None:
@@ -109,7 +111,7 @@ class PlainEngine(Engine):
             places = [gradient[in_chunk] for _, _, in_chunk in chunk.parts]
             if sum(map(len, places)) < len(gradient):
                 gradient.zero_()  # for the gaps that align the parameters
-            torch._foreach_copy_(places, [gradients[name][part] for name, part, _ in chunk.parts])
+            torch.foreach.copy_(places, [gradients[name][part] for name, part, _ in chunk.parts])
             return gradient
 
         self._update(list(gradients.values()), in_fp32, lr, [head])
@@ -135,15 +137,17 @@ class PlainEngine(Engine):
         # Fused AdamW divides by this as it reads the gradients, which saves a pass over them.
         excess = ((_norm(whole) + 1e-6) / settings.clip).clamp(min=1.0) if settings.clip else None
         stepped = [index for index, group in enumerate(self._groups) if group["head"] in (None, *heads)]
-        torch._foreach_add_([moments.steps[index] for index in stepped], 1)
         for chunk in (chunk for chunk in self._chunks if chunk.flat in stepped):
-            torch._fused_adamw_(
+            # Each call adds 1 to the count that it is given, so only a flat tensor's last chunk gets the real one.
+            count = moments.steps[chunk.flat]
+            adamw(
                 [chunk.of(self.weights)],
                 [of_chunk(chunk)],
                 [chunk.of(moments.first)],
                 [chunk.of(moments.second)],
                 [],
-                [moments.steps[chunk.flat]],
+                [count if chunk.is_last else count.clone()],
+                fused=True,
                 lr=lr * self._groups[chunk.flat]["lr_factor"],
                 beta1=settings.adam_beta1,
                 beta2=ADAM_BETA2,
@@ -166,7 +170,7 @@ class PlainEngine(Engine):
                         parts.append(
                             (name, slice(start - place.start, end - place.start), slice(start - low, end - low))
                         )
-                yield _Chunk(index, slice(low, high), parts)
+                yield _Chunk(index, slice(low, high), parts, is_last=high == len(flat))
 
 
 def _gradients(loss: Tensor, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -175,7 +179,7 @@ def _gradients(loss: Tensor, weights: Mapping[str, Tensor]) -> dict[str, Tensor]
 
 def _norm(gradients: list[Tensor]) -> Tensor:
     if gradients[0].device.type != "cpu":
-        return torch.stack(torch._foreach_norm(gradients)).norm()
+        return torch.stack(torch.foreach.norm(gradients)).norm()
     # torch adds up a whole vector on one thread, and would copy it to do so in fp32. Rows go to all threads.
     rows = [one.view(-1, _ALIGNMENT) if len(one) % _ALIGNMENT == 0 else one[None].float() for one in gradients]
     return torch.cat([torch.linalg.vector_norm(one, dim=1) for one in rows]).float().norm()

@@ -45,7 +45,7 @@ class Scorer:
     world: World
     dtype: torch.dtype
 
-    def of(self, weights: Weights) -> "ScoredModel":
+    def of(self, weights: Weights) -> ScoredModel:
         return ScoredModel(self, weights)
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,7 +18,6 @@ from metalearn.config.settings import Parallel
 from metalearn.engine.rendezvous import RENDEZVOUS
 from metalearn.errors import UserError
 
-T = TypeVar("T")
 _TIMEOUT_MINUTES = Parallel().timeout_minutes
 
 
@@ -31,7 +30,7 @@ class World:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         self.leads = self.rank == 0
         self._groups: dict[str, Any] = {}
-        self._control = dist.new_group(backend="gloo", timeout=self._timeout) if self.size > 1 else None
+        self._control: Any = dist.new_group(backend="gloo", timeout=self._timeout) if self.size > 1 else None
 
     @property
     def device_name(self) -> str:
@@ -60,7 +59,7 @@ class World:
     def barrier(self) -> None:
         self.any(False)
 
-    def on_leader(self, function: Callable[[], T]) -> T:
+    def on_leader[T](self, function: Callable[[], T]) -> T:
         """Call `function` on rank 0. Every rank gets its result, or its UserError."""
         box: list[Any] = [None]
         if self.leads:
@@ -126,7 +125,7 @@ def resolve_precision(precision: str, world: World) -> torch.dtype:
 def _has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    return torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 
 def claim_device() -> torch.device:

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+lazy import deepspeed
+lazy from deepspeed.runtime.zero import partitioned_param_coordinator
 
 from metalearn.config.settings import StageSettings
 from metalearn.engine.base import ADAM_BETA2, Engine, Moments, Piece, parameter_groups
@@ -139,12 +141,10 @@ class _GroupAsWorld:
 
 
 def import_deepspeed(device: torch.device) -> Any:
+    """DeepSpeed reads these variables as it loads, so nothing else may be the first to use it."""
     os.environ["DS_ACCELERATOR"] = device.type
     os.environ["LOCAL_RANK"] = str(device.index if device.type == "cuda" else os.environ.get("LOCAL_RANK", 0))
-    import deepspeed
-    from deepspeed.runtime.zero import partitioned_param_coordinator
-
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # its calls, not ours
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning, r"deepspeed|torch")
     deepspeed.utils.logger.setLevel(logging.ERROR)
     deepspeed.ops.__compatible_ops__ = {}  # else it spends 40 s compiling an operator that we never call
     # This check of ZeRO 3 spans the world, and would hang: task groups do not step in time with each other.

@@ -22,6 +22,7 @@ from metalearn.methods.dreca import DrecaSettings, cluster, embed_pairs
 from metalearn.model.network import Network
 from metalearn.model.pretrained import load_tokenizer
 from metalearn.model.stock import load_stock
+from metalearn.paths import exists
 from metalearn.tasks.nli import NLI
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ def find_clusters(stage: Stage, runtime: Runtime, world: World, stop: StopReques
     data = [[task, split.digest, digest(stores[task].rows.tolist())] for task, split in embedder.data.items()]
     embeddings = runtime.cache / "dreca" / digest([FORMAT, embedder.digest, data, recipe.precision])[:24]
     cached = embeddings / f"clusters-{digest([settings.clusters, settings.variance, recipe.seed])[:12]}"
-    if not world.on_leader(cached.exists):
+    if not world.on_leader(lambda: exists(cached)):
         files = _embed(embedder, corpus, recipe.precision, embeddings, world, stop)
         world.on_leader(partial(_cluster, files, corpus, embedder, settings, recipe.seed, cached))
 
@@ -63,7 +64,7 @@ def _embed(
 ) -> list[Path]:
     """Each chunk is a file of its own, so that a stopped job carries on where it was."""
     starts = {folder / f"{start:010}.npy": start for start in range(0, len(corpus), _CHUNK)}
-    if missing := world.on_leader(lambda: [path for path in starts if not path.exists()]):
+    if missing := world.on_leader(lambda: [path for path in starts if not exists(path)]):
         stock = load_stock(embedder.pretrained, NLI.labels, dropout=0.0, seed=0)
         weights = {name: parameter.detach() for name, parameter in stock.named_parameters()}
         network = Network(stock).with_weights(weights, resolve_precision(precision, world), world.device)

@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from metalearn.config.grid import KeepModels
 from metalearn.config.settings import StageSettings
@@ -12,9 +11,8 @@ from metalearn.experiments.folders import StageFolder, figure_of
 from metalearn.experiments.manifest import Manifest
 from metalearn.files import remove
 from metalearn.model.pretrained import weight_bytes
-
-if TYPE_CHECKING:
-    from metalearn.experiments.plan import Planned
+from metalearn.paths import exists
+lazy from metalearn.experiments.plan import Planned
 
 _XLM_R_BASE = 1_112_000_000
 _CHECKPOINTS = 3  # two are kept while a third is written
@@ -33,7 +31,7 @@ class DiskEstimate:
         )
 
 
-def estimate_disk(stages: Sequence["Planned"], keep: KeepModels, at_once: int, out: Path) -> DiskEstimate:
+def estimate_disk(stages: Sequence[Planned], keep: KeepModels, at_once: int, out: Path) -> DiskEstimate:
     """A model that is not downloaded is taken to be XLM-R base."""
     sizes = {p.name: weight_bytes(p.stage.pretrained) if p.stage else _XLM_R_BASE for p in stages}
     parents = {planned.parent for planned in stages}
@@ -42,7 +40,7 @@ def estimate_disk(stages: Sequence["Planned"], keep: KeepModels, at_once: int, o
     checkpoints = sorted(sizes[p.name] * _copies_in_checkpoint(p.recipe.method_settings()) for p in stages)
     # Whatever is kept in the end, parents may all be on disk before their children run.
     models = {"all": waiting + final, "final": max(waiting, final)}.get(keep, waiting + max(sizes.values(), default=0))
-    existing = next(folder for folder in (out, *out.parents) if folder.exists())
+    existing = next(folder for folder in (out, *out.parents) if exists(folder))
     return DiskEstimate(models, _CHECKPOINTS * sum(checkpoints[-at_once:]), shutil.disk_usage(existing).free)
 
 
@@ -54,7 +52,7 @@ def _copies_in_checkpoint(settings: StageSettings) -> int:
 def prune_models(manifest: Manifest, made_by_grid: set[str]) -> None:
     """Delete the models that this grid made, does not keep, and no grid's unfinished stage starts from."""
     folders = {name: StageFolder(manifest.out, name) for name in manifest.parents}
-    with_model = [name for name, folder in folders.items() if folder.model.exists()]
+    with_model = [name for name, folder in folders.items() if exists(folder.model)]
     kept = {
         parent
         for grid in Manifest.every(manifest.out)

@@ -27,6 +27,7 @@ from metalearn.files import remove, write_json, write_text
 from metalearn.locks import Lock
 from metalearn.model.export import export_tokenizer, export_weights
 from metalearn.model.network import Weights
+from metalearn.paths import exists
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ def execute(stage: Stage, runtime: Runtime, world: World, stop: StopRequest, wat
     """`watched` is entered for as long as this job works on the stage."""
     folder = StageFolder(runtime.out, stage.name)
     with _sole_runner(folder, world, stop):
-        if world.on_leader(lambda: folder.done and folder.model.exists()):
+        if world.on_leader(lambda: folder.done and exists(folder.model)):
             return
         with watched():
             _build(stage, runtime, world, stop, folder)

@@ -9,6 +9,7 @@ from typing import Any, Self
 from metalearn.errors import UserError
 from metalearn.files import flush, read_versioned, remove, remove_scratch
 from metalearn.locks import is_held
+from metalearn.paths import exists, matching
 
 FORMAT = 1
 
@@ -44,7 +45,7 @@ class StageFolder:
 
     @property
     def done(self) -> bool:
-        return (self.path / "result.json").exists()
+        return exists(self.path / "result.json")
 
     def result(self) -> dict[str, Any]:
         return read_versioned(self.path / "result.json", FORMAT) | {"dir": str(self.path)}
@@ -66,7 +67,7 @@ class StageFolder:
             with (self.partial / "metrics.jsonl").open("rb") as file:
                 file.seek(max(0, file.seek(0, os.SEEK_END) - 2**14))
                 return f"step {json.loads(file.readlines()[-1])['step']}/{steps}"
-        except (OSError, ValueError, IndexError):
+        except OSError, ValueError, IndexError:
             return ""
 
     def publish(self) -> None:
@@ -81,18 +82,18 @@ class StageFolder:
 
     def tidy(self) -> None:
         """Checkpoints go only after publishing, so that a kill at any moment loses no training."""
-        for path in [*self.path.glob("*checkpoints"), self.partial]:
+        for path in [*matching(self.path, "*checkpoints"), self.partial]:
             remove(path)
 
     def tidy_after_a_kill(self) -> None:
-        if self.model.exists() and os.access(self.out, os.W_OK) and not is_held(self.lock):
+        if exists(self.model) and os.access(self.out, os.W_OK) and not is_held(self.lock):
             self.tidy()
 
 
 def to_run(out: Path, parents: dict[str, str | None]) -> list[str]:
     """Of stages and their parents, those with no result, and those whose missing model a child waits for."""
     missing = {name for name in parents if not StageFolder(out, name).done}
-    needed = {parent for name in missing if (parent := parents[name]) and not StageFolder(out, parent).model.exists()}
+    needed = {parent for name in missing if (parent := parents[name]) and not exists(StageFolder(out, parent).model)}
     return [name for name in parents if name in missing | needed]
 
 

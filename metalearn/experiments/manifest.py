@@ -7,6 +7,7 @@ from typing import Any, Self
 from metalearn.config.grid import KeepModels, cell_name
 from metalearn.errors import UserError
 from metalearn.files import read_versioned, write_json
+from metalearn.paths import exists, matching
 
 FORMAT = 1
 ENDINGS = ("zero-shot", "non-episodic fine-tune", "episodic fine-tune", "target in training")
@@ -68,7 +69,7 @@ class Manifest:
     @classmethod
     def load(cls, out: Path, name: str) -> Self:
         path = out / "grids" / name / "grid.json"
-        if not path.exists():
+        if not exists(path):
             raise UserError(f"{name} has not been launched in {out}. Give the same `out` or --cluster as at launch")
         record = read_versioned(path, FORMAT)
         del record["format"]
@@ -78,5 +79,5 @@ class Manifest:
     @classmethod
     def every(cls, out: Path) -> list[Self]:
         """The grids launched in `out`, the latest last."""
-        paths = sorted(out.glob("grids/*/grid.json"), key=lambda path: path.stat().st_mtime_ns)
+        paths = sorted(matching(out, "grids/*/grid.json"), key=lambda path: path.stat().st_mtime_ns)
         return [cls.load(out, path.parent.name) for path in paths]

@@ -21,6 +21,7 @@ from metalearn.experiments.folders import StageFolder
 from metalearn.model.network import Network, with_prototypes
 from metalearn.model.pretrained import find_model, load_tokenizer
 from metalearn.model.stock import load_stock
+from metalearn.paths import exists
 from metalearn.tasks import task_kind
 from metalearn.tasks.nli import NLI
 
@@ -35,9 +36,9 @@ class Predictor:
     """A model to predict with: a stage's folder, its `model/`, or any NLI or QA model's folder or hub name."""
 
     def __init__(self, model: str | Path, precision: Literal["auto", "bf16", "fp32"] = "auto") -> None:
-        if Path(model, "result.json").exists():
+        if exists(Path(model, "result.json")):
             model = StageFolder.find(model).model
-            if not model.exists():
+            if not exists(model):
                 raise UserError(f"{model} was deleted, as its grid's keep_models asks")
         pretrained = find_model(str(model), Runtime().cache)
         config = pretrained.config
@@ -68,7 +69,7 @@ class Predictor:
             log.warning(
                 "Reading numbers as they are written in %s. For other text, give its language", language or "en"
             )
-        while chunk := list(itertools.islice(examples, _CHUNK)):
+        for chunk in itertools.batched(examples, _CHUNK, strict=False):
             store = self._store(chunk, language)
             yield from self.kind.decode(
                 self._model.settled_outputs(Corpus({"input": store}), self.kind), store, abstain
@@ -88,7 +89,7 @@ class Predictor:
         adapted._has_head = True
         return adapted
 
-    def _store(self, examples: list[Example], language: str | None = None) -> TokenStore:
+    def _store(self, examples: Sequence[Example], language: str | None = None) -> TokenStore:
         return TokenStore.in_memory(self.kind.encode(examples, self._tokenizer, self._lengths, language))
 
     def _examples(self, source: Source, with_gold: bool, reading: dict[str, Any]) -> Iterator[Example]:

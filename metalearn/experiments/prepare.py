@@ -16,6 +16,7 @@ from metalearn.experiments.stage import Embedder, Split, Stage
 from metalearn.files import digest, file_digest
 from metalearn.methods import method_class
 from metalearn.model.pretrained import Pretrained, find_model, load_tokenizer
+from metalearn.paths import exists
 from metalearn.tasks import task_kind
 from metalearn.tasks.swaps import swapped_facts
 
@@ -94,7 +95,7 @@ class Preparer:
         layouts = [source.model_dump(mode="json", include=set(Layout.model_fields)) for source in sources]
         reading = [task.kind, kind.version, task.language, contents, layouts, *["swapped"] * _swaps(task, split)]
         folder = cache / "tokens" / digest([store.FORMAT, reading, model.tokenizer_digest, lengths.model_dump()])[:24]
-        if not folder.exists():
+        if not exists(folder):
             if self._look_only:
                 raise NotPrepared(f"{name} {split} is not tokenised")
             examples = read_split(task, split, paths)

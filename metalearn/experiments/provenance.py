@@ -16,13 +16,14 @@ from metalearn.experiments.software import commit, versions
 from metalearn.experiments.stage import Stage
 from metalearn.experiments.training import Training
 from metalearn.files import write_json, write_text
+from metalearn.paths import exists
 
 
 def record_start(stage: Stage, training: Training, first_step: int, folder: Path) -> None:
     write_text(folder / "config.yaml", to_yaml(experiment_document(stage.recipe)))
     write_json(folder / "stage.json", {"format": FORMAT, "stage": stage.model_dump(mode="json")})
     path = folder / "provenance.json"
-    earlier = json.loads(path.read_bytes())["starts"] if path.exists() else []
+    earlier = json.loads(path.read_bytes())["starts"] if exists(path) else []
     mesh = training.method.engine.mesh
     start = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),

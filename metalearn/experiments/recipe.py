@@ -23,7 +23,7 @@ _DEFAULT_EPOCHS: dict[Role, float] = {"train": 2, "finetune": 5}
 
 class Recipe(Lengths):
     role: Role
-    parent: "Recipe | None"
+    parent: Recipe | None
     model: str
     seed: int
     precision: str
@@ -99,7 +99,7 @@ class Recipe(Lengths):
             "zero_shot": self.zero_shot,
         }
 
-    def without_credentials(self) -> "Recipe":
+    def without_credentials(self) -> Recipe:
         """For storing: once the data is on disk, no password or token in a URL is needed."""
         tasks = {name: without_credentials(task) for name, task in self.tasks.items()}
         return self.model_copy(update={"tasks": tasks, "parent": self.parent and self.parent.without_credentials()})
@@ -107,7 +107,7 @@ class Recipe(Lengths):
     def method_settings(self) -> StageSettings:
         return method_class(self.method).Settings.model_validate(self.settings)
 
-    def for_target(self, target: str | None) -> "Recipe":
+    def for_target(self, target: str | None) -> Recipe:
         """How a stage that several targets share looks to one of them."""
         return self.model_copy(update={"target": target})
 

@@ -5,6 +5,7 @@ import subprocess
 from importlib.metadata import PackageNotFoundError, version
 
 from metalearn.config.documents import PACKAGE
+from metalearn.paths import exists
 
 COMMIT_FILE = "COMMIT"
 _LIBRARIES = ("metalearn", "torch", "transformers", "tokenizers", "deepspeed", "datasets", "submitit", "wandb", "numpy")
@@ -17,9 +18,9 @@ def versions() -> dict[str, str | None]:
 
 def commit() -> str | None:
     """The commit of the checkout or snapshot, with `-dirty` if it had changes. An installed copy has none."""
-    if (PACKAGE / COMMIT_FILE).exists():
+    if exists(PACKAGE / COMMIT_FILE):
         return (PACKAGE / COMMIT_FILE).read_text() or None
-    if not (PACKAGE.parent / ".git").exists():
+    if not exists(PACKAGE.parent / ".git"):
         return None
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40"]
     try:

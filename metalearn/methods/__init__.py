@@ -4,12 +4,10 @@ None imports torch until it steps, so that checking settings and data is quick.
 """
 
 import pkgutil
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from metalearn.errors import UserError, suggestion
-
-if TYPE_CHECKING:
-    from metalearn.engine.method import Method
+lazy from metalearn.engine.method import Method
 
 # Import paths rather than classes, so that other ranks can find a user's method too.
 METHODS = {
@@ -21,12 +19,12 @@ METHODS = {
 }
 
 
-def register_method(name: str, method: "type[Method[Any]]") -> None:
+def register_method(name: str, method: type[Method[Any]]) -> None:
     """Make `method: NAME` valid. To run on several ranks, the class must be in a module that they can import."""
     METHODS[name] = f"{method.__module__}:{method.__qualname__}"
 
 
-def method_class(name: str) -> "type[Method[Any]]":
+def method_class(name: str) -> type[Method[Any]]:
     if name not in METHODS:
         raise UserError(f"unknown method '{name}', {suggestion(name, METHODS)}")
     return pkgutil.resolve_name(METHODS[name])

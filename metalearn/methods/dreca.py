@@ -1,21 +1,18 @@
 """DReCa (Murty et al. 2021): split each label into K clusters, and take every choice of one per label as a task."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field
+lazy from sklearn.cluster import KMeans
+lazy from torch import Tensor
 
 from metalearn.config.settings import Settings
 from metalearn.data.corpus import Batch
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from metalearn.model.network import Network
+lazy from metalearn.model.network import Network
+lazy from metalearn.model.transfer import to_device
 
 Chunks = Callable[[], Iterable[np.ndarray]]
 """Gives the embeddings in order, a block of rows at a time: they may not fit in memory together."""
@@ -35,8 +32,6 @@ def embed_pairs(network: Network, batch: Batch) -> Tensor:
 
     XLM-R has no token types, so the sentences are told apart by the separator, which is each pair's last token.
     """
-    from metalearn.model.transfer import to_device
-
     states, ends = network.states(batch)[-1].float(), batch.lengths.cumsum()
     starts, owners = batch.starts, np.repeat(np.arange(len(ends)), batch.lengths)
     is_separator = batch.ids == batch.ids[ends - 1][owners]
@@ -63,8 +58,6 @@ def principal_axes(chunks: Chunks, variance: float) -> tuple[np.ndarray, np.ndar
 
 def cluster(chunks: Chunks, labels: np.ndarray, settings: DrecaSettings, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Each example's cluster within its label, the largest being 0, and its distance from that cluster's centre."""
-    from sklearn.cluster import KMeans
-
     mean, axes = principal_axes(chunks, settings.variance)
     clusters, distances = np.zeros(len(labels), int), np.zeros(len(labels), np.float32)
     for label in np.unique(labels):  # one at a time, which bounds memory

@@ -1,9 +1,7 @@
 """What the methods that draw few-shot episodes have in common."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
@@ -14,11 +12,9 @@ from metalearn.engine.method import ClassSizes, Method
 from metalearn.errors import UserError
 from metalearn.methods.dreca import DrecaSettings, dreca_tasks
 from metalearn.tasks.base import TaskKind
-
-if TYPE_CHECKING:
-    from metalearn.engine.learner import Learner
-    from metalearn.engine.scoring import Scorer
-    from metalearn.model.network import Weights
+lazy from metalearn.engine.learner import Learner
+lazy from metalearn.engine.scoring import Scorer
+lazy from metalearn.model.network import Weights, with_prototypes
 
 _WAY_WITHOUT_LABELS = 2  # a QA batch is 2 x shot windows, as in the authors' code
 
@@ -43,10 +39,7 @@ class EpisodicSettings(StageSettings):
         return self.shot
 
 
-E = TypeVar("E", bound=EpisodicSettings)
-
-
-class Episodic(Method[E]):
+class Episodic[E: EpisodicSettings](Method[E]):
     def __init__(self, settings: E, learner: Learner) -> None:
         corpus, kinds = learner.corpus, learner.kinds
         self.pools = {task: corpus.by_class(task, len(kinds[task].labels)) for task in settings.training_tasks()}
@@ -92,8 +85,6 @@ class Episodic(Method[E]):
 
     def with_prototypes(self, weights: Weights, scorer: Scorer, shot: int, scale: float = 1.0) -> Weights:
         """`weights`, predicting by the nearest prototype of up to `shot` training examples of each class and task."""
-        from metalearn.model.network import with_prototypes
-
         random, tasks = self.learner.random(Purpose.PROTOTYPES), self.settings.tasks
         examples = np.concatenate([random.permutation(pool)[:shot] for task in tasks for pool in self.pools[task]])
         prototypes = scorer.of(weights).prototypes(self.learner.corpus, examples, len(self.pools[tasks[0]]))

@@ -4,31 +4,28 @@ theta_i = theta - alpha * grad L(theta, support_i)      (Eq. 9)
 minimise the mean over tasks of L(theta_i, queries_i)   (Eq. 10, here with AdamW)
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
+lazy import torch
+lazy from torch import Tensor
+lazy from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from metalearn.config.settings import Runtime
 from metalearn.data.sampling import Purpose
 from metalearn.errors import UserError
 from metalearn.methods.episodic import Episodic, EpisodicSettings, require_labels
 from metalearn.tasks.base import TaskKind
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from metalearn.engine.base import State
-    from metalearn.engine.learner import Learner, Share
-    from metalearn.engine.plain import PlainEngine
-    from metalearn.engine.scoring import Scorer
-    from metalearn.model.network import Weights
+lazy from metalearn.engine.base import State
+lazy from metalearn.engine.learner import Learner, Share
+lazy from metalearn.engine.plain import PlainEngine
+lazy from metalearn.engine.scoring import Scorer
+lazy from metalearn.model.network import Weights, with_prototypes
 
 
 class MamlSettings(EpisodicSettings):
@@ -74,8 +71,6 @@ class Maml(Episodic[MamlSettings]):
         return self._moments.named("adam")
 
     def step(self, step: int) -> None:
-        from torch.nn.attention import SDPBackend, sdpa_kernel
-
         engine, mesh, queue = self.engine, self.learner.mesh, self.draw_tasks(step, self.settings.queue)
         theta = {name: view.detach().requires_grad_() for name, view in engine.views(engine.weights).items()}
         episodes = [self.episode(task, step, slot) for slot, task in enumerate(queue)]
@@ -97,8 +92,6 @@ class Maml(Episodic[MamlSettings]):
         return drawn[:, : shares * settings.shot].ravel(), drawn[:, shares * settings.shot :].ravel()
 
     def adapt(self, weights: Weights, support: np.ndarray, step: int, slot: int) -> Weights:
-        import torch
-
         for inner in range(1, self.settings.inner_steps + 1):
             loss = self._forward(weights, support, step, slot, inner).losses().mean()
             second = self.settings.order == "second"
@@ -131,8 +124,6 @@ class ProtoMaml(Maml):
         require_labels(kinds, "ProtoMAML")
 
     def adapt(self, weights: Weights, support: np.ndarray, step: int, slot: int) -> Weights:
-        from metalearn.model.network import with_prototypes
-
         share = self._forward(weights, support, step, slot, self.settings.inner_steps + 1)
         # The support set is drawn class by class. The outer gradient reaches the encoder through these too.
         prototypes = share.embeddings.unflatten(0, (-1, self.settings.shot)).mean(1)

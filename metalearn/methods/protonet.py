@@ -3,11 +3,9 @@
 loss = dce_weight * DCE + ce_weight * CE        (Eq. 11)
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
@@ -17,12 +15,10 @@ from metalearn.data.sampling import Purpose, draw_classes
 from metalearn.engine.method import ClassSizes
 from metalearn.methods.episodic import Episodic, EpisodicSettings, require_examples, require_labels
 from metalearn.tasks.base import TaskKind
-
-if TYPE_CHECKING:
-    from metalearn.engine.base import State
-    from metalearn.engine.learner import Learner
-    from metalearn.engine.scoring import Scorer
-    from metalearn.model.network import Weights
+lazy from metalearn.engine.base import State
+lazy from metalearn.engine.learner import Learner
+lazy from metalearn.engine.scoring import Scorer
+lazy from metalearn.model.network import Weights
 
 
 class ProtoNetSettings(EpisodicSettings):

@@ -3,10 +3,8 @@
 theta <- theta + beta * mean_i(theta_i - theta)        (Eq. 3)
 """
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt, model_validator
@@ -14,10 +12,8 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 from metalearn.config.settings import Fraction
 from metalearn.data.sampling import Purpose, draw_rounds
 from metalearn.methods.episodic import Episodic, EpisodicSettings
-
-if TYPE_CHECKING:
-    from metalearn.engine.base import Flat, State
-    from metalearn.engine.learner import Learner
+lazy from metalearn.engine.base import Flat, State
+lazy from metalearn.engine.learner import Learner
 
 _LATE_FALL = 0.3
 

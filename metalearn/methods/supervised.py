@@ -1,9 +1,7 @@
 """Ordinary training, the paper's "non-episodic": shuffled batches from all the tasks together."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
@@ -11,10 +9,8 @@ from pydantic import NonNegativeFloat, PositiveInt
 from metalearn.config.settings import StageSettings
 from metalearn.data.sampling import Purpose
 from metalearn.engine.method import Method
-
-if TYPE_CHECKING:
-    from metalearn.engine.base import State
-    from metalearn.engine.learner import Learner
+lazy from metalearn.engine.base import State
+lazy from metalearn.engine.learner import Learner
 
 
 class SupervisedSettings(StageSettings):

@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
+lazy from transformers import AutoModelForQuestionAnswering
 
 from metalearn.files import naming, write_json
 from metalearn.model.network import Network, Weights
 from metalearn.model.pretrained import tokenizer_files
 from metalearn.model.stock import HEAD_MODULES
 from metalearn.model.vocabulary import CompactEmbedding
+from metalearn.paths import exists
 
 
 @torch.no_grad()
@@ -47,8 +49,6 @@ def writing_tensors(path: Path) -> Iterator[None]:
 
 
 def _as_span_model(stock: Any) -> Any:
-    from transformers import AutoModelForQuestionAnswering
-
     stock.config.update({"id2label": {0: "start", 1: "end"}, "label2id": {"start": 0, "end": 1}, "problem_type": None})
     with torch.device("meta"):
         model = AutoModelForQuestionAnswering.from_config(stock.config)
@@ -62,5 +62,5 @@ def export_tokenizer(source: Path, max_length: int, folder: Path) -> None:
     for path in tokenizer_files(source):
         shutil.copyfile(path, folder / path.name)
     path = folder / "tokenizer_config.json"
-    settings = json.loads(path.read_bytes()) if path.exists() else {}
+    settings = json.loads(path.read_bytes()) if exists(path) else {}
     write_json(path, settings | {"model_max_length": max_length})

@@ -65,7 +65,7 @@ class GraphedEncoder:
         if shape not in self._captures and not self.awaiting_backward and _has_room():
             self._captures[shape] = self._capture(staged, first_only)
         if shape in self._captures and not self.awaiting_backward:
-            torch._foreach_copy_(self._captures[shape].inputs, _tensors_of(staged))
+            torch.foreach.copy_(self._captures[shape].inputs, _tensors_of(staged))
             states = _Replay.apply(self, self._captures[shape], *self._weights)
         else:
             states = run_layers(self._encoder, staged, first_only)[-1]
@@ -83,7 +83,7 @@ class GraphedEncoder:
                 states = run_layers(self._twin, staged, first_only)[-1]
             states_gradient = torch.empty_like(states)
             with torch.cuda.graph(backward, **options):
-                torch._foreach_copy_(self.gradients, torch.autograd.grad(states, weights, states_gradient))
+                torch.foreach.copy_(self.gradients, torch.autograd.grad(states, weights, states_gradient))
         return _Capture(forward, backward, _tensors_of(staged), states.detach(), states_gradient)
 
 

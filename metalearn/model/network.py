@@ -99,11 +99,11 @@ class Network(nn.Module):
         """Until an engine takes them over."""
         return {name: parameter.detach() for name, parameter in self.stock.named_parameters()}
 
-    def skeleton(self) -> "Network":
+    def skeleton(self) -> Network:
         """A copy with no weights, which stays plain when an engine takes over this one."""
         return self._copy({name: parameter.to("meta") for name, parameter in self.stock.named_parameters()})
 
-    def with_weights(self, weights: Weights, dtype: torch.dtype, device: torch.device) -> "Network":
+    def with_weights(self, weights: Weights, dtype: torch.dtype, device: torch.device) -> Network:
         """A copy that holds `weights`, for scoring."""
         packed_on_cpu = device.type == "cpu" and can_pack(self.stock.config)
         # A whole vocabulary is most of the model, and is mapped from its file. Only the rows looked up are converted.
@@ -117,7 +117,7 @@ class Network(nn.Module):
             prepack(network.stock.base_model)
         return network
 
-    def _copy(self, weights: Mapping[str, Tensor]) -> "Network":
+    def _copy(self, weights: Mapping[str, Tensor]) -> Network:
         already_copied = {
             id(parameter): nn.Parameter(weights[name], requires_grad=False)
             for name, parameter in self.stock.named_parameters()

@@ -8,8 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+lazy from huggingface_hub import get_repo_discussions, snapshot_download
+lazy from transformers import AutoTokenizer
+
 from metalearn.errors import NotOnDisk, NotPrepared, UserError, describe
 from metalearn.files import digest, file_digest
+from metalearn.paths import is_dir, is_file, matching
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +53,8 @@ class Pretrained:
 
 
 def find_model(name: str, cache: Path, download: bool = True) -> Pretrained:
-    folder = Path(name) if Path(name).is_dir() else _from_hub(name, download)
-    if not (folder / "config.json").is_file():
+    folder = Path(name) if is_dir(Path(name)) else _from_hub(name, download)
+    if not is_file(folder / "config.json"):
         raise UserError(f"model {name}: {folder} has no config.json")
     if not _files(folder, _WEIGHTS):
         raise UserError(
@@ -70,8 +74,6 @@ def find_model(name: str, cache: Path, download: bool = True) -> Pretrained:
 
 @functools.lru_cache(maxsize=1)
 def load_tokenizer(folder: Path, _digest: str) -> Any:
-    from transformers import AutoTokenizer
-
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises bare Exceptions
@@ -87,12 +89,10 @@ def tokenizer_files(folder: Path) -> list[Path]:
 
 
 def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
-    return sorted({path for pattern in patterns for path in folder.glob(pattern)})
+    return sorted({path for pattern in patterns for path in matching(folder, pattern)})
 
 
 def _from_hub(name: str, download: bool) -> Path:
-    from huggingface_hub import get_repo_discussions, snapshot_download
-
     if name.startswith((".", "/", "~")):
         raise NotOnDisk(f"model {name}: no such folder")
     repository, _, revision = name.partition("@")

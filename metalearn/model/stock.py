@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
+lazy import transformers
 
 from metalearn.errors import UserError, describe
 from metalearn.model.reasoning import ReasoningHead
+from metalearn.paths import matching
 
 # The heads beside the classifier, and their modules. transformers has the first in every question-answering model.
 HEAD_MODULES = {"span": "qa_outputs", "reasoning": "reasoning"}
@@ -17,8 +19,6 @@ HEAD_MODULES = {"span": "qa_outputs", "reasoning": "reasoning"}
 
 def load_stock(folder: Path, labels: Sequence[str], dropout: float, seed: int, heads: Collection[str] = ()) -> Any:
     """It also gets the other `heads` that are named: the folder's own, or else new ones."""
-    import transformers
-
     transformers.logging.set_verbosity_error()  # a new head is expected, and needs no table of warnings
     transformers.logging.disable_progress_bar()
     try:
@@ -59,7 +59,7 @@ def _filled(head: nn.Module, name: str, folder: Path, config: Any) -> nn.Module:
             nn.init.normal_(parameter, std=getattr(config, "initializer_range", 0.02))
         else:
             nn.init.zeros_(parameter)
-    for path in folder.glob("model*.safetensors"):
+    for path in matching(folder, "model*.safetensors"):
         with safe_open(path, "pt") as file:
             saved = [key for key in file.keys() if key.startswith(f"{name}.")]  # noqa: SIM118 (it is no dict)
             head.load_state_dict({key.removeprefix(f"{name}."): file.get_tensor(key) for key in saved}, strict=False)

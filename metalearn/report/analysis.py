@@ -17,6 +17,7 @@ from metalearn.experiments.stage import Stage
 from metalearn.files import read_versioned, write_json
 from metalearn.model.network import Network
 from metalearn.model.stock import HEAD_MODULES, load_stock
+from metalearn.paths import exists
 from metalearn.report.similarity import StreamingCca, cosine_hausdorff, principal_plane
 from metalearn.tasks.nli import NLI
 
@@ -27,19 +28,19 @@ _POINTS_DRAWN = 500
 
 def stored_analysis(folder: StageFolder) -> dict[str, Any] | None:
     path = folder.path / "analysis.json"
-    return read_versioned(path, FORMAT) if path.exists() else None
+    return read_versioned(path, FORMAT) if exists(path) else None
 
 
 def analyse(folder: StageFolder, rows: int) -> dict[str, Any]:
     """On up to `rows` examples of the target and as many of the auxiliary tasks, in fp32, and never on test text."""
     stored, stage = stored_analysis(folder), Stage.of(folder)
     before = StageFolder(folder.out, stage.parent).model if stage.parent else stage.pretrained
-    if stored and stored["rows"] == rows and (stored["cca"] or not before.exists()):
+    if stored and stored["rows"] == rows and (stored["cca"] or not exists(before)):
         return stored
     recipe, target = stage.recipe, stage.recipe.target
     if target is None or not stage.data.get(target, {}).keys() - {"test"}:
         raise UserError(f"{folder.name} has no target with dev or training rows to analyse")
-    if not folder.model.exists():
+    if not exists(folder.model):
         raise UserError(f"the model of {folder.name} was deleted, as its grid's keep_models asks")
     log.info("Analysing %s", folder.name)
     world = World(claim_device(), alone=True)
@@ -48,7 +49,7 @@ def analyse(folder: StageFolder, rows: int) -> dict[str, Any]:
     first = Stage.of(StageFolder(folder.out, stage.parent)) if stage.parent else stage
     if auxiliary := [task for task in first.recipe.trained_on if task != target]:
         analysis |= _nearness(network, _sample(first, auxiliary, rows), targets, recipe.kind.head, world)
-    if before.exists():
+    if exists(before):
         analysis["cca"] = _cca_by_layer(_network(before, world), network, targets, world)
     analysis["confusion"] = _confusion(folder, stage)
     write_json(folder.path / "analysis.json", analysis)
@@ -62,7 +63,7 @@ def _network(folder: Path, world: World) -> Network:
 def _sample(stage: Stage, tasks: list[str], rows: int) -> Corpus:
     splits = {task: "dev" if "dev" in stage.data[task] else "train" for task in tasks}
     for task, split in splits.items():
-        if not stage.data[task][split].store.exists():
+        if not exists(stage.data[task][split].store):
             raise UserError(
                 f"{task} is not in the cache any more. `metalearn data fetch` on the stage's config.yaml restores it"
             )

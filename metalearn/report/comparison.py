@@ -27,7 +27,7 @@ class Finding:
     subsets: dict[str, tuple[float, int]] = field(default_factory=dict)
     """The score and the rows of each easy or hard subset."""
     interval: Estimate | None = None
-    baseline: "Finding | None" = None
+    baseline: Finding | None = None
     gain: Estimate | None = None
     adjusted_p: float | None = None
 

@@ -14,6 +14,7 @@ from metalearn.experiments.folders import StageFolder
 from metalearn.experiments.prepare import read_split
 from metalearn.experiments.stage import Stage
 from metalearn.files import file_digest
+from metalearn.paths import exists, is_file
 from metalearn.report.analysis import analyse, stored_analysis
 from metalearn.report.comparison import Finding, best_on_dev
 from metalearn.report.figures import Curves, analysis_figures, curves
@@ -111,7 +112,7 @@ def _learning_curves(shown: Sequence[Finding]) -> dict[str, dict[str, Curves]]:
 def cluster_table(folder: StageFolder) -> Table | None:
     """DReCa's clusters, if the stage or its parent used them."""
     for name in filter(None, [folder.name, folder.result()["parent"]]):
-        if (path := folder.out / name / "dreca.json").exists():
+        if exists(path := folder.out / name / "dreca.json"):
             description = json.loads(path.read_bytes())
             rows = [
                 [one["label"], str(one["cluster"]), f"{one['size']:,}", *pair] if place == 0 else ["", "", "", *pair]
@@ -129,7 +130,7 @@ def mistake_table(best: Finding) -> Table | None:
     stage = Stage.of(folder)
     target = str(best.cell.facts["target"])
     files = stage.data[target]["dev"].files if "dev" in stage.data.get(target, {}) else []
-    if not files or any(not Path(f["path"]).is_file() or file_digest(Path(f["path"])) != f["sha256"] for f in files):
+    if not files or any(not is_file(Path(f["path"])) or file_digest(Path(f["path"])) != f["sha256"] for f in files):
         return None
     task = stage.recipe.tasks[target]
     kind, examples = task_kind(task.kind), read_split(task, "dev", [Path(file["path"]) for file in files])

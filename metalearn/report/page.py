@@ -8,6 +8,7 @@ import jinja2
 
 from metalearn.experiments.manifest import Manifest
 from metalearn.files import write_text
+from metalearn.paths import exists
 from metalearn.report import sections
 from metalearn.report.answer_types import answer_type_tables
 from metalearn.report.comparison import Finding, best_of_each_target, findings
@@ -72,7 +73,7 @@ def write_report(manifest: Manifest, analysis_rows: int) -> Report:
 
 def _link_best(manifest: Manifest, best: Finding) -> Path:
     """A link to the best cell's stage: of its seeds, the best on dev that still has its model."""
-    folder = max(best.folders, key=lambda folder: (folder.model.exists(), folder.result()["dev_score"] or 0))
+    folder = max(best.folders, key=lambda folder: (exists(folder.model), folder.result()["dev_score"] or 0))
     link = manifest.folder / "best"
     link.unlink(missing_ok=True)
     link.symlink_to(Path("..", "..", folder.name))

@@ -6,14 +6,13 @@ import threading
 from pathlib import Path
 
 from metalearn.engine.signals import STOP_SIGNALS
+lazy from metalearn.report.tracking import TrackedRun
+lazy from metalearn.report.upload import Upload
 
 
 def main(folder: Path) -> None:
     for number in STOP_SIGNALS:  # SLURM signals every process of a job, and the last steps are still to come
         signal.signal(number, signal.SIG_IGN)
-    from metalearn.report.tracking import TrackedRun
-    from metalearn.report.upload import Upload
-
     ended, said = threading.Event(), []
 
     def listen() -> None:

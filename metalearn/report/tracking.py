@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from metalearn.config.documents import PACKAGE
 from metalearn.config.settings import Runtime
@@ -18,9 +18,8 @@ from metalearn.errors import Interrupted
 from metalearn.experiments.folders import StageFolder
 from metalearn.experiments.manifest import Manifest
 from metalearn.files import read_versioned, write_json
-
-if TYPE_CHECKING:
-    from metalearn.experiments.stage import Stage
+from metalearn.paths import exists
+lazy from metalearn.experiments.stage import Stage
 
 log = logging.getLogger(__name__)
 
@@ -69,11 +68,11 @@ def in_sweep() -> bool:
     return bool(os.environ.get("WANDB_SWEEP_ID") and os.environ.get("WANDB_RUN_ID"))
 
 
-def tracked_stage(stage: "Stage", runtime: Runtime, group: str | None) -> AbstractContextManager[None]:
+def tracked_stage(stage: Stage, runtime: Runtime, group: str | None) -> AbstractContextManager[None]:
     if runtime.wandb.mode == "disabled":
         return nullcontext()
     out, name = runtime.out, stage.name
-    run_id = _run_id(out, name, carry_on=StageFolder(out, name).partial.exists())
+    run_id = _run_id(out, name, carry_on=exists(StageFolder(out, name).partial))
     return _tracked(
         TrackedRun(
             out, name, run_id, name, stage.recipe.role, group, runtime.wandb.model_dump(), _config(stage), [name]
@@ -81,7 +80,7 @@ def tracked_stage(stage: "Stage", runtime: Runtime, group: str | None) -> Abstra
     )
 
 
-def tracked_trial(stages: Sequence["Stage"], runtime: Runtime) -> AbstractContextManager[None]:
+def tracked_trial(stages: Sequence[Stage], runtime: Runtime) -> AbstractContextManager[None]:
     run_id, names = os.environ["WANDB_RUN_ID"], [stage.name for stage in stages]
     settings, sweep = runtime.wandb.model_dump(), os.environ["WANDB_SWEEP_ID"]
     run = TrackedRun(
@@ -106,10 +105,10 @@ def log_summary(manifest: Manifest) -> None:
 def _run_id(out: Path, key: str, carry_on: bool) -> str:
     """Random rather than the stage's name, because W&B never lets the id of a deleted run be used again."""
     folder = out / "wandb" / key
-    return TrackedRun.load(folder).id if carry_on and (folder / "run.json").exists() else uuid.uuid4().hex[:16]
+    return TrackedRun.load(folder).id if carry_on and exists(folder / "run.json") else uuid.uuid4().hex[:16]
 
 
-def _config(stage: "Stage") -> dict[str, Any]:
+def _config(stage: Stage) -> dict[str, Any]:
     """Settings and names alone: no example's text, and no data file's path or address."""
     recipe = stage.recipe
     stages = {one.role: one.settings for one in filter(None, [recipe.parent, recipe])}

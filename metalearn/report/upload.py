@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-import httpx
+import httpx2
 import wandb
 
 from metalearn.errors import UserError, describe
@@ -15,9 +15,11 @@ from metalearn.experiments.folders import StageFolder
 from metalearn.experiments.manifest import Manifest
 from metalearn.files import remove
 from metalearn.locks import is_held
+from metalearn.paths import exists, matching
 from metalearn.report.follow import MetricsReader
 from metalearn.report.tables import CellResult, cell_results, record_rows
 from metalearn.report.tracking import TrackedRun, summary_run
+lazy from metalearn.report.heatmaps import heat_maps
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +47,7 @@ class Upload:
     def __init__(self, run: TrackedRun, online: bool, seconds_to_upload: float = _SECONDS_TO_UPLOAD) -> None:
         self._run, self._online = run, online
         # An offline run cannot be continued, so it is written again whole.
-        for earlier in (run.folder / "wandb").glob("offline-run-*"):
+        for earlier in matching(run.folder / "wandb", "offline-run-*"):
             remove(earlier)
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         settings = wandb.Settings(
@@ -86,9 +88,9 @@ class Upload:
         try:
             if run.wandb["mode"] == "auto" and logged_in():
                 # The client would retry for as long as it may, which every stage on an offline node would wait out.
-                httpx.head(wandb.setup().settings.base_url, timeout=5)
+                httpx2.head(wandb.setup().settings.base_url, timeout=5)
                 return cls(run, online=True)
-        except (httpx.HTTPError, wandb.Error) as error:
+        except (httpx2.HTTPError, wandb.Error) as error:
             print(f"Logging offline: {describe(error)}", flush=True)
             wandb.teardown()  # frees the run's id
         return cls(run, online=False)
@@ -143,8 +145,6 @@ class Upload:
         self._wandb.summary.update(scores)
 
     def _log_grid(self, results: list[CellResult]) -> None:
-        from metalearn.report.heatmaps import heat_maps
-
         summary: dict[str, Any] = {"cells_done": sum(r.seeds == len(r.cell.stages) > 0 for r in results)}
         for split in ("dev", "test"):
             summary |= {f"{split}/{r.cell.name}": getattr(r, split) for r in results if getattr(r, split) is not None}
@@ -165,12 +165,12 @@ def sync(out: Path) -> list[str]:
     if not logged_in():
         raise UserError("you are not logged in to W&B. Run `wandb login` first")
     for manifest in Manifest.every(out):
-        if manifest.wandb["mode"] != "disabled" and not (run := summary_run(manifest)).synced.exists():
+        if manifest.wandb["mode"] != "disabled" and not exists((run := summary_run(manifest)).synced):
             run.save()
     sent = []
-    runs = [TrackedRun.load(path.parent) for path in out.glob("wandb/*/run.json")]
+    runs = [TrackedRun.load(path.parent) for path in matching(out, "wandb/*/run.json")]
     for run in sorted(runs, key=lambda run: (run.kind == "summary", run.name)):
-        if run.synced.exists() or any(is_held(StageFolder(out, name).lock) for name in run.stages):
+        if exists(run.synced) or any(is_held(StageFolder(out, name).lock) for name in run.stages):
             continue
         log.info("Sending %s", run.name)
         try:

@@ -1,20 +1,17 @@
-from __future__ import annotations
-
+import itertools
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy from torch import Tensor
 
 from metalearn.config.settings import Layout, Lengths
 from metalearn.data.examples import Example
 from metalearn.data.holdout import example_key
 from metalearn.data.store import Encoded, TokenStore
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _CHUNK = 4096
 
@@ -78,7 +75,7 @@ class TaskKind(ABC):
     def encode(
         self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths, language: str | None = None
     ) -> Encoded:
-        chunks = (examples[start : start + _CHUNK] for start in range(0, len(examples), _CHUNK))
+        chunks = itertools.batched(examples, _CHUNK, strict=False)
         encoded = Encoded.joined(self._encode(chunk, tokenizer, lengths, language) for chunk in chunks)
         keys = {example.row: example_key(example.first, example.second) for example in examples}
         encoded.arrays["keys"] = np.array([keys[row] for row in encoded.arrays["rows"].tolist()])

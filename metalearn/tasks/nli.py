@@ -1,13 +1,12 @@
 """Natural language inference: does a premise entail a hypothesis, contradict it, or neither?"""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy from torch import Tensor
 
 from metalearn.config.settings import Layout, Lengths
 from metalearn.data.examples import Example
@@ -16,9 +15,6 @@ from metalearn.data.store import Encoded, TokenStore
 from metalearn.data.tables import Record, Table
 from metalearn.errors import UserError
 from metalearn.tasks.base import TaskKind
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 # FarsTail marks the test pairs that a model reading the hypothesis alone, or counting shared words, gets wrong.
 _HARD = ("hypothesis", "overlap")

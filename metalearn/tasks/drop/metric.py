@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 
 import numpy as np
+lazy from scipy.optimize import linear_sum_assignment
 
 from metalearn.tasks.drop.reader import PLAIN_NUMBER, Answer
 from metalearn.tasks.numbers import find_numbers, plain
@@ -75,8 +76,6 @@ def compare(predicted: list[Tokens], gold: list[Tokens]) -> Match:
     """F1 pairs the spans off as well as it can, and a span without a partner scores 0."""
     scores = np.array([[_f1(set(ours), set(theirs)) for ours in predicted] for theirs in gold])
     if min(scores.shape) > 1:
-        from scipy.optimize import linear_sum_assignment
-
         total = scores[linear_sum_assignment(scores, maximize=True)].sum()
     else:
         total = scores.max(initial=0.0)

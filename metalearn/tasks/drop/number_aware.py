@@ -1,12 +1,11 @@
 """DROP with heads that count, add and subtract, and tag several spans."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy from torch import Tensor
 
 from metalearn.data.examples import Example
 from metalearn.data.store import TokenStore
@@ -14,9 +13,7 @@ from metalearn.tasks.drop.derivations import Derivations, Row
 from metalearn.tasks.drop.kind import Derived, DropKind
 from metalearn.tasks.drop.sums import FORMS, operands, work_out
 from metalearn.tasks.qa.windows import Tokens, best_windows, span_text
-
-if TYPE_CHECKING:
-    from torch import Tensor
+lazy from metalearn.tasks.drop.likelihood import best_derivation, log_likelihood
 
 
 class NumberAwareDrop(DropKind):
@@ -38,13 +35,9 @@ class NumberAwareDrop(DropKind):
         return {"targets": np.array(list(map(len, targets))), "tables": np.concatenate(targets)}
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        from metalearn.tasks.drop.likelihood import log_likelihood
-
         return -log_likelihood(logits, targets.long())
 
     def summarise(self, logits: Tensor, targets: Tensor) -> Tensor:
-        from metalearn.tasks.drop.likelihood import best_derivation
-
         return best_derivation(logits, targets.long())
 
     def decode(self, outputs: np.ndarray, store: TokenStore, abstain: bool | None = None) -> list[dict[str, Any]]:

@@ -33,7 +33,7 @@ def _questions(document: Any, path: Path) -> list[tuple[str, Any]] | None:
             shared = {"passage": passage.get("passage"), "passage_id": name, "passage number": place}
             for number, question in enumerate(passage["qa_pairs"], start=1):
                 questions.append((f"passage {name}, question {number}", {"question": None, **question, **shared}))
-        except (AttributeError, KeyError, TypeError):
+        except AttributeError, KeyError, TypeError:
             raise UserError(f"{path}, passage {name}: expected a `passage` and a list of `qa_pairs`") from None
     return questions
 
@@ -68,7 +68,7 @@ def read_questions(path: Path, layout: Layout, language: str | None, with_gold: 
         elif with_gold:
             try:
                 answers = [_answer(stated) for stated in (record.get("answer"), *(record.get("others") or []))]
-            except (AttributeError, TypeError):
+            except AttributeError, TypeError:
                 raise table.error(place, "an answer must have a number, a list of spans or a date") from None
             example.gold = [answer for answer in answers if answer and answer["texts"][0].strip()]
             if (unit := asked_unit(question, language)) > 1:

@@ -34,7 +34,7 @@ def conventions(language: str | None) -> Conventions:
     """No language, or one that CLDR lacks, is read as English."""
     try:
         locale = Locale.parse((language or "en").replace("-", "_"))
-    except (ValueError, UnknownLocaleError):
+    except ValueError, UnknownLocaleError:
         locale = Locale("en")
     point, group, scales = get_decimal_symbol(locale), get_group_symbol(locale), _scales(locale)
     scale = "|".join(word.replace(" ", r"\s") for word in sorted(scales, key=len, reverse=True)) or "(?!)"

@@ -6,6 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 
+lazy from cn2an import cn2an
+lazy from text_to_num import find_numbers
+lazy from unicode_rbnf import RbnfEngine
+
 from metalearn.tasks.numbers.conventions import Conventions
 
 Found = tuple[int, int, Decimal]
@@ -31,7 +35,7 @@ class _Token:
     def text(self) -> str:
         return self.word.replace("veintiún", "veintiuno")  # text2num lacks the short form
 
-    def nt_separated(self, previous: "_Token") -> bool:
+    def nt_separated(self, previous: _Token) -> bool:
         return False
 
     def not_a_number_part(self) -> bool:
@@ -39,8 +43,6 @@ class _Token:
 
 
 def _with_text2num(text: str, language: str) -> Iterator[Found]:
-    from text_to_num import find_numbers
-
     words = list(_WORD.finditer(text))
     for found in find_numbers([_Token(word[0]) for word in words], language, 0):
         if not found.is_ordinal:
@@ -48,15 +50,13 @@ def _with_text2num(text: str, language: str) -> Iterator[Found]:
 
 
 def _chinese(text: str) -> Iterator[Found]:
-    from cn2an import cn2an
-
     for match in _CHINESE.finditer(text):
         ordinal, numeral = match.groups()
         # Two or three bare digits are a range, like 三四 for "three or four". Four are a year.
         if not ordinal and not re.fullmatch(f"[{_HANZI}]{{2,3}}", numeral):
             try:
                 yield *match.span(), Decimal(str(cn2an(numeral, "normal")))
-            except (ValueError, KeyError):
+            except ValueError, KeyError:
                 continue  # numerals in an idiom
 
 
@@ -81,8 +81,6 @@ def _from_spellings(text: str, rules: Conventions) -> Iterator[Found]:
 
 @functools.cache
 def _spellings(language: str) -> tuple[dict[str, int], str]:
-    from unicode_rbnf import RbnfEngine
-
     if language not in RbnfEngine.get_supported_languages():
         return {}, "(?!)"
     engine = RbnfEngine.for_language(language)

@@ -23,7 +23,7 @@ def _squad_questions(document: Any, path: Path) -> list[tuple[str, Any]] | None:
         try:
             paragraphs = article["paragraphs"]
             questions += [{**question, "context": part["context"]} for part in paragraphs for question in part["qas"]]
-        except (KeyError, TypeError):
+        except KeyError, TypeError:
             raise UserError(
                 f"{path}, article {number}: expected SQuAD's paragraphs, each with context and qas"
             ) from None
@@ -73,7 +73,7 @@ def _answers(table: Table, place: str, answers: Any) -> list[Answer] | None:
             answers = zip(answers["answer_start"], answers["text"], strict=True)
         pairs = [(one["answer_start"], one["text"]) if isinstance(one, dict) else one for one in answers]
         return [(int(start), str(text)) for start, text in pairs]
-    except (KeyError, TypeError, ValueError, OverflowError):
+    except KeyError, TypeError, ValueError, OverflowError:
         raise table.error(place, "answers must be a list of {answer_start, text} or of [start, text]") from None
 
 

@@ -1,17 +1,12 @@
 """What the kinds that answer with one span of the passage share."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
+lazy import torch
+lazy from torch import Tensor
 
 from metalearn.data.store import TokenStore
 from metalearn.tasks.base import TaskKind
 from metalearn.tasks.qa.windows import PASSAGE, Tokens, span_text
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _LONGEST_ANSWER = 64
 
@@ -25,8 +20,6 @@ class SpanKind(TaskKind):
 
     def summarise(self, logits: Tensor, targets: Tensor) -> Tensor:
         """The best span within the passage: its first token, its last, its score, and the score of no answer."""
-        import torch
-
         return torch.stack([*best_span(logits, targets[:, 2], targets[:, 3]), logits[:, 0].sum(-1)], dim=1)
 
 
@@ -37,8 +30,6 @@ def span_targets(window: Tokens, answer: tuple[int, int] | None) -> list[int]:
 
 def best_span(logits: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The first token, last token and score of each window's best span between two tokens."""
-    import torch
-
     places = torch.arange(logits.shape[1], device=logits.device)
     outside = (places < low[:, None]) | (places > high[:, None])
     starts, ends = logits.masked_fill(outside[..., None], -torch.inf).unbind(-1)

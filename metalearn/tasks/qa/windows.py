@@ -42,7 +42,7 @@ class Tokens:
         first, beyond = self.places.searchsorted([places[0], places[1] + 1]).tolist()
         return (first, beyond - 1) if beyond - first == places[1] + 1 - places[0] else None
 
-    def windows(self, length: int, overlap: int) -> list["Tokens"]:
+    def windows(self, length: int, overlap: int) -> list[Tokens]:
         question, passage = np.flatnonzero(self.parts == QUESTION)[: length // 6], np.flatnonzero(self.parts == PASSAGE)
         frame = np.concatenate([np.flatnonzero(self.parts == -1), question])
         room = length - len(frame)
