@@ -20,9 +20,9 @@ from transformers import AutoModel
 from metalearn.config.overrides import parse_overrides
 from metalearn.config.workloads import workload_experiment
 from metalearn.engine.world import claim_device
-from metalearn.experiments.prepare import Preparer
-from metalearn.experiments.recipe import recipes
-from metalearn.experiments.stage import Stage
+from metalearn.runs.prepare import Preparer
+from metalearn.training.recipe import recipes
+from metalearn.training.stage import Stage
 
 QUEUE, INNER_STEPS, QUERIES, BATCH = 4, 3, 4, 32
 
@@ -34,7 +34,9 @@ class Stock:
         self.corpus = stage.corpus(stage.recipe.trained_on, split)
         self.pools = [self.corpus.by_class(task, 3) for task in self.corpus.names]
         # Without the hub's kernels, which cannot be fetched offline.
-        encoder = AutoModel.from_pretrained(stage.pretrained, dtype=torch.float32, use_kernels=False)
+        encoder = AutoModel.from_pretrained(
+            stage.pretrained, dtype=torch.float32, use_kernels=False
+        )
         self.encoder = encoder.to(self.device).train()
         self.head = torch.nn.Linear(self.encoder.config.hidden_size, 3, device=self.device)
         self.weights: list[Tensor] = [*self.encoder.parameters(), *self.head.parameters()]
@@ -49,7 +51,9 @@ class Stock:
         ids = np.full(real.shape, self.encoder.config.pad_token_id)
         ids[real] = batch.ids
         self.tokens += len(batch.ids)
-        inputs, mask, labels = (torch.from_numpy(array).to(self.device) for array in (ids, real, batch.targets))
+        inputs, mask, labels = (
+            torch.from_numpy(array).to(self.device) for array in (ids, real, batch.targets)
+        )
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.tuned):
             return self.encoder(input_ids=inputs, attention_mask=mask).pooler_output.float(), labels
 
@@ -65,11 +69,20 @@ class Stock:
 
     def reptile(self) -> None:
         if not self.theta:
-            self.theta, self.mean = ([weight.detach().clone() for weight in self.weights] for _ in range(2))
+            self.theta, self.mean = (
+                [weight.detach().clone() for weight in self.weights] for _ in range(2)
+            )
         for slot in range(QUEUE):
-            task, labels = self.pools[self.random.integers(len(self.pools))], self.random.permutation(3)[:2]
+            task, labels = (
+                self.pools[self.random.integers(len(self.pools))],
+                self.random.permutation(3)[:2],
+            )
             for _ in range(INNER_STEPS):
-                self.fit(np.concatenate([self.random.choice(task[label], self.shot, False) for label in labels]))
+                self.fit(
+                    np.concatenate(
+                        [self.random.choice(task[label], self.shot, False) for label in labels]
+                    )
+                )
             with torch.no_grad():
                 torch.foreach.lerp_(self.mean, self.weights, 1 / (slot + 1))
                 if slot == QUEUE - 1:
@@ -78,11 +91,17 @@ class Stock:
 
     def protonet(self) -> None:
         drawn = np.array(
-            [[self.random.choice(pool, self.shot + QUERIES, False) for pool in task] for task in self.pools]
+            [
+                [self.random.choice(pool, self.shot + QUERIES, False) for pool in task]
+                for task in self.pools
+            ]
         )
         embeddings, labels = (one.unflatten(0, drawn.shape) for one in self.run(drawn.ravel()))
         prototypes = embeddings[:, :, : self.shot].mean((0, 2))
-        queries, labels = embeddings[:, :, self.shot :].flatten(0, 2), labels[:, :, self.shot :].flatten()
+        queries, labels = (
+            embeddings[:, :, self.shot :].flatten(0, 2),
+            labels[:, :, self.shot :].flatten(),
+        )
         distances = (queries[:, None] - prototypes).square().sum(-1)
         self.descend(cross_entropy(-distances, labels) + cross_entropy(self.head(queries), labels))
 
@@ -113,16 +132,29 @@ def main() -> None:
     parser.add_argument("--shot", type=int, default=8)
     parser.add_argument("--steps", type=int, default=3)
     asked = parser.parse_intermixed_args()
-    experiment = workload_experiment(asked.workload, asked.shot, asked.steps, parse_overrides(asked.settings))
+    experiment = workload_experiment(
+        asked.workload, asked.shot, asked.steps, parse_overrides(asked.settings)
+    )
     stage = Preparer(experiment).stage(recipes(experiment, "bench")[-1])
-    stock = Stock(stage, "test" if asked.workload == "evaluate" else "train", asked.style == "tuned", asked.shot)
+    stock = Stock(
+        stage,
+        "test" if asked.workload == "evaluate" else "train",
+        asked.style == "tuned",
+        asked.shot,
+    )
     step = getattr(stock, asked.workload)
     seconds_of(step)
     stock.tokens = 0
-    figures = {"seconds_per_step": round(statistics.median(seconds_of(step) for _ in range(asked.steps)), 4)}
+    figures = {
+        "seconds_per_step": round(
+            statistics.median(seconds_of(step) for _ in range(asked.steps)), 4
+        )
+    }
     figures["tokens_per_step"] = stock.tokens // asked.steps
     figures["peak_rss_gib"] = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 1)
-    figures["peak_gpu_gib"] = round(torch.cuda.max_memory_allocated() / 2**30, 1) if torch.cuda.is_available() else 0
+    figures["peak_gpu_gib"] = (
+        round(torch.cuda.max_memory_allocated() / 2**30, 1) if torch.cuda.is_available() else 0
+    )
     print(json.dumps(figures))
 
 

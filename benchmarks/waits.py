@@ -16,9 +16,9 @@ from typing import Any
 from metalearn.config.experiment import known_tasks, load_experiment
 from metalearn.config.settings import Runtime
 from metalearn.data.sources import fetch
-from metalearn.experiments.folders import StageFolder
-from metalearn.experiments.manifest import Manifest
-from metalearn.experiments.prepare import read_split
+from metalearn.runs.folders import StageFolder
+from metalearn.runs.manifest import Manifest
+from metalearn.runs.prepare import read_split
 
 Timing = tuple[str, float]
 LANGUAGES = ["nli-en", "nli-es", "nli-de", "nli-fr"]
@@ -27,7 +27,12 @@ LANGUAGES = ["nli-en", "nli-es", "nli-de", "nli-fr"]
 class Waits:
     def __init__(self, folder: Path, model: str, size: float) -> None:
         self.folder, self.size = folder, size
-        self.base = {"model": model, "sources": "small", "out": str(folder / "runs"), "wandb": {"mode": "disabled"}}
+        self.base = {
+            "model": model,
+            "sources": "small",
+            "out": str(folder / "runs"),
+            "wandb": {"mode": "disabled"},
+        }
 
     def count(self, usual: int) -> int:
         return round(usual * self.size)
@@ -39,7 +44,9 @@ class Waits:
     def command(self, *arguments: object) -> tuple[float, str]:
         began = time.perf_counter()
         done = subprocess.run(
-            [sys.executable, "-m", "metalearn", *map(str, arguments)], stdout=subprocess.PIPE, check=True
+            [sys.executable, "-m", "metalearn", *map(str, arguments)],
+            stdout=subprocess.PIPE,
+            check=True,
         )
         return time.perf_counter() - began, done.stdout.decode()
 
@@ -51,13 +58,23 @@ class Waits:
                 task, "train", [fetch(source, experiment) for source in task.sources("train")]
             ).usable:
                 if task.kind == "nli":
-                    rows.append({"premise": one.first[:2000], "hypothesis": one.second, "label": "enc"[one.gold]})
+                    rows.append(
+                        {
+                            "premise": one.first[:2000],
+                            "hypothesis": one.second,
+                            "label": "enc"[one.gold],
+                        }
+                    )
                 elif task.kind == "qa":
                     rows.append({"question": one.first, "passage": one.second, "answers": one.gold})
                 else:
                     texts = one.gold[0]["texts"]
                     rows.append(
-                        {"question": one.first, "passage": one.second, "answer": texts if texts[1:] else texts[0]}
+                        {
+                            "question": one.first,
+                            "passage": one.second,
+                            "answer": texts if texts[1:] else texts[0],
+                        }
                     )
         lines = [json.dumps(row, ensure_ascii=False) + "\n" for row in rows]
         with (path := self.folder / "rows.jsonl").open("w", encoding="utf-8") as file:
@@ -68,7 +85,10 @@ class Waits:
         task = {"kind": kind, "train": str(self.rows(tasks, count))}
         config = self.config(tasks={"mine": task}, train={"tasks": ["mine"]})
         for state in ("new", "cached"):
-            yield f"tokenising {count:,} {kind} rows, {state}", self.command("data", "fetch", config)[0]
+            yield (
+                f"tokenising {count:,} {kind} rows, {state}",
+                self.command("data", "fetch", config)[0],
+            )
 
     def nli(self) -> Iterator[Timing]:
         return self._features("nli", LANGUAGES, self.count(160_000))
@@ -82,20 +102,32 @@ class Waits:
     def run(self) -> Iterator[Timing]:
         """A short run's first step and checkpoint, and then its model in use."""
         train, count = {"tasks": ["nli-de"], "steps": 3}, self.count(100)
-        config = self.config(train=train, target="nli-fa", checkpoint={"steps": 2}, max_rows={"dev": count, "test": 8})
+        config = self.config(
+            train=train,
+            target="nli-fa",
+            checkpoint={"steps": 2},
+            max_rows={"dev": count, "test": 8},
+        )
         self.command("data", "fetch", config)
         began, logged = time.perf_counter(), list[float]()
-        with subprocess.Popen([sys.executable, "-m", "metalearn", "run", config], stdout=subprocess.DEVNULL) as process:
+        with subprocess.Popen(
+            [sys.executable, "-m", "metalearn", "run", config], stdout=subprocess.DEVNULL
+        ) as process:
             while len(logged) < 3 and process.poll() is None:
                 steps = [
-                    line for log in self.folder.glob("runs/*/metrics.jsonl") for line in log.read_bytes().splitlines()
+                    line
+                    for log in self.folder.glob("runs/*/metrics.jsonl")
+                    for line in log.read_bytes().splitlines()
                 ]
                 logged += [time.perf_counter()] * (len(steps) - len(logged))
                 time.sleep(0.02)
         yield "from the command to the end of its first step", logged[0] - began
         yield "a checkpoint", logged[2] - logged[1] - json.loads(steps[2])["seconds"]
         (stage,) = self.folder.glob("runs/train-*")
-        yield f"predict, {count:,} pairs", self.command("predict", stage, self.rows(["nli-de"], count))[0]
+        yield (
+            f"predict, {count:,} pairs",
+            self.command("predict", stage, self.rows(["nli-de"], count))[0],
+        )
         yield f"analyze, {count:,} rows", self.command("analyze", stage, f"--rows={count}")[0]
 
     def answers(self) -> Iterator[Timing]:
@@ -112,22 +144,31 @@ class Waits:
             )
 
     def dreca(self) -> Iterator[Timing]:
-        count, train = self.count(500), {"method": "protonet", "tasks": ["mine"], "steps": 0, "shot": 1, "queries": 1}
+        count, train = (
+            self.count(500),
+            {"method": "protonet", "tasks": ["mine"], "steps": 0, "shot": 1, "queries": 1},
+        )
         config = self.config(
-            tasks={"mine": {"train": str(self.rows(["nli-de"], count))}}, train=train | {"dreca": True}
+            tasks={"mine": {"train": str(self.rows(["nli-de"], count))}},
+            train=train | {"dreca": True},
         )
         yield f"a run that only clusters {count:,} pairs for DReCa", self.command("run", config)[0]
 
     def report(self) -> Iterator[Timing]:
         """On copies of one stage, with as many test rows as FarsTail."""
         count, out = self.count(100), self.folder / "runs"
-        self.command("grid", self.config(target="nli-fa", finetune={"steps": 0}, max_rows={"dev": 8, "test": 4}))
+        self.command(
+            "grid",
+            self.config(target="nli-fa", finetune={"steps": 0}, max_rows={"dev": 8, "test": 4}),
+        )
         manifest = Manifest.load(out, "waits")
         (cell,), names = manifest.cells, [f"finetune-copy-{number}" for number in range(count)]
         predictions = out / cell.stages[0] / "predictions/nli-fa.test.jsonl"
         predictions.write_bytes(predictions.read_bytes() * (1564 // 4))
         for name in names:
-            shutil.copytree(out / cell.stages[0], out / name, ignore=shutil.ignore_patterns("model"))
+            shutil.copytree(
+                out / cell.stages[0], out / name, ignore=shutil.ignore_patterns("model")
+            )
         cells = [replace(cell, labels={"row": name}, stages=[name]) for name in names]
         replace(manifest, cells=cells, parents=dict.fromkeys(names)).save()
         yield f"report, {count:,} stages", self.command("report", manifest.folder, "--rows=0")[0]
@@ -144,7 +185,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             waits = Waits(Path(folder), asked.model, asked.size)
             waits.base["cache"] = (
-                str(Path(folder, "cache")) if part in ("nli", "qa", "drop", "dreca") else str(Runtime().cache)
+                str(Path(folder, "cache"))
+                if part in ("nli", "qa", "drop", "dreca")
+                else str(Runtime().cache)
             )
             for what, seconds in getattr(waits, part)():
                 print(f"{seconds:7.1f} s  {what}", flush=True)

@@ -23,12 +23,18 @@ and `finetune=null` removes a stage. An unknown setting is an error; one that be
 
 def rows(model, prefix="", inherited=None):
     for name, field in model.model_fields.items():
-        if inherited and name in inherited.model_fields and field.default == inherited.model_fields[name].default:
+        if (
+            inherited
+            and name in inherited.model_fields
+            and field.default == inherited.model_fields[name].default
+        ):
             continue
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
             yield from rows(field.annotation, f"{prefix}{name}.")
             continue
-        shown = not (field.is_required() or field.default_factory or field.default in (None, [], {}))
+        shown = not (
+            field.is_required() or field.default_factory or field.default in (None, [], {})
+        )
         default = json.dumps(field.default, default=str).strip('"') if shown else ""
         yield f"| `{prefix}{name}` | {default} | {field.description} |"
 
@@ -42,7 +48,10 @@ def page():
         "Stage: `train` and `finetune`": rows(StageSettings),
         "Every episodic method": rows(EpisodicSettings, inherited=StageSettings),
         "DReCa": rows(DrecaSettings, "dreca."),
-        **{f"Method `{name}`": rows(method, inherited=method.__base__) for name, method in methods.items()},
+        **{
+            f"Method `{name}`": rows(method, inherited=method.__base__)
+            for name, method in methods.items()
+        },
         "Grid": rows(GridSettings),
         "Grid row": rows(Row),
         "Site profile": rows(Profile),

@@ -2,7 +2,7 @@
 
 from metalearn.errors import UserError
 lazy from metalearn.cluster.api import run
-lazy from metalearn.experiments.predictor import Predictor
+lazy from metalearn.evaluation.predictor import Predictor
 lazy from metalearn.methods import register_method
 lazy from metalearn.tasks import register_task_kind
 lazy from metalearn.tasks.scoring import score

@@ -28,7 +28,13 @@ def file_digest(path: Path, cache: Path | None = None) -> str:
     if cache is None or status.st_size < _WORTH_REMEMBERING:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
-    stamp = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    stamp = [
+        str(path.resolve()),
+        status.st_ino,
+        status.st_size,
+        status.st_mtime_ns,
+        status.st_ctime_ns,
+    ]
     memo = cache / "digests" / digest(stamp)
     if not exists(memo):
         write_text(memo, file_digest(path))

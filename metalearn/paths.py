@@ -46,7 +46,12 @@ def matching(folder: Path, pattern: str = "*") -> list[Path]:
 def descendants(folder: Path) -> list[Path]:
     """Every file and folder below `folder`. Links are not followed."""
     found = matching(folder)
-    return found + [path for child in found if stat.S_ISDIR(child.lstat().st_mode) for path in descendants(child)]
+    return found + [
+        path
+        for child in found
+        if stat.S_ISDIR(child.lstat().st_mode)
+        for path in descendants(child)
+    ]
 
 
 def _mode(path: Path) -> int | None:

@@ -4,10 +4,10 @@ import shutil
 import sys
 from pathlib import Path
 
-from metalearn.experiments.folders import StageFolder
-from metalearn.experiments.manifest import Manifest
 from metalearn.files import remove
 from metalearn.paths import exists
+from metalearn.runs.folders import StageFolder
+from metalearn.runs.manifest import Manifest
 
 
 def keep(launched: Path, results: Path) -> None:

@@ -21,7 +21,10 @@ REAL_DATA = os.environ.setdefault("METALEARN_TEST_DATA", os.environ.pop("METALEA
 # A deprecation that names one of our modules as the caller is an error, here and in the processes that tests start.
 OURS = "/(metalearn|benchmarks|tests)(\\.|$)/"
 DEPRECATIONS = [
-    *(f"error::{category}:{OURS}" for category in ("DeprecationWarning", "PendingDeprecationWarning", "FutureWarning")),
+    *(
+        f"error::{category}:{OURS}"
+        for category in ("DeprecationWarning", "PendingDeprecationWarning", "FutureWarning")
+    ),
     f"error:/.*deprecated/::{OURS}",
 ]
 os.environ["PYTHONWARNINGS"] = ",".join(DEPRECATIONS)
@@ -29,7 +32,9 @@ os.environ["PYTHONWARNINGS"] = ",".join(DEPRECATIONS)
 
 def pytest_configure(config):
     for entry in DEPRECATIONS:
-        config.addinivalue_line("filterwarnings", entry.replace("/", ""))  # pytest's patterns have no slashes
+        config.addinivalue_line(
+            "filterwarnings", entry.replace("/", "")
+        )  # pytest's patterns have no slashes
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -75,7 +80,9 @@ def server(tmp_path):
         def copyfile(self, source, output):
             output.write(source.read(100 if "cut" in self.path else -1))
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=served)) as server:
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), functools.partial(Handler, directory=served)
+    ) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield f"http://127.0.0.1:{server.server_port}", requests
         server.shutdown()

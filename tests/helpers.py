@@ -31,7 +31,9 @@ def write_config(path, settings):
 
 
 def cli(*arguments, check=True, prefix=(), **options):
-    done = subprocess.run([*prefix, *COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
+    done = subprocess.run(
+        [*prefix, *COMMAND, *map(str, arguments)], capture_output=True, text=True, **options
+    )
     assert not check or done.returncode == 0, done.stderr
     return done
 
@@ -50,7 +52,9 @@ def weights(stage):
 
 def metrics(stage):
     """The logged steps, without their timings."""
-    return [{**record, "seconds": None} for record in json_lines(Path(stage["dir"], "metrics.jsonl"))]
+    return [
+        {**record, "seconds": None} for record in json_lines(Path(stage["dir"], "metrics.jsonl"))
+    ]
 
 
 def starts(stage):

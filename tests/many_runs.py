@@ -10,16 +10,20 @@ from metalearn.cluster.job import Job
 from metalearn.config.experiment import load_experiment
 from metalearn.engine.signals import StopRequest
 from metalearn.engine.world import joined_world
-from metalearn.experiments.folders import StageFolder
-from metalearn.experiments.prepare import Preparer
-from metalearn.experiments.recipe import recipes
 from metalearn.process import tune_process
+from metalearn.runs.folders import StageFolder
+from metalearn.runs.prepare import Preparer
+from metalearn.training.recipe import recipes
 
 if __name__ == "__main__":
     tune_process()
     StageFolder.tidy = lambda _: None  # leaves the checkpoints, for tests that resume them
     # NCCL refuses two ranks on one GPU unless it takes them for two hosts, which then talk over loopback.
-    os.environ |= {"NCCL_HOSTID": os.environ["RANK"], "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    os.environ |= {
+        "NCCL_HOSTID": os.environ["RANK"],
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+    }
     with joined_world() as world:
         for settings in json.loads(Path(sys.argv[1]).read_text()):
             experiment = load_experiment(settings)

@@ -74,7 +74,13 @@ class Reference:
         self.model.zero_grad()
         loss.backward()
         self.losses.append(loss.item())
-        self.gradients.append({name: p.grad.clone() for name, p in self.model.named_parameters() if p.grad is not None})
+        self.gradients.append(
+            {
+                name: p.grad.clone()
+                for name, p in self.model.named_parameters()
+                if p.grad is not None
+            }
+        )
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.settings["clip"])
         for group in optimizer.param_groups:
             group["lr"] = lr * group["factor"]
@@ -97,7 +103,9 @@ class Reference:
             inputs, logits, labels = self.forward(examples)
             embeddings, classes = self.embed(inputs), labels[:n].unique()
             prototypes = torch.stack([embeddings[:n][labels[:n] == c].mean(0) for c in classes])
-            distances = settings.get("distance_scale", 1) * (embeddings[n:, None] - prototypes).pow(2).sum(-1)
+            distances = settings.get("distance_scale", 1) * (embeddings[n:, None] - prototypes).pow(
+                2
+            ).sum(-1)
             dce = F.cross_entropy(-distances, torch.searchsorted(classes, labels[n:]))
             ce = F.cross_entropy(logits[n:], labels[n:])
             loss = settings.get("dce_weight", 1) * dce + settings.get("ce_weight", 1) * ce
@@ -112,18 +120,27 @@ class Reference:
         )
         outer = torch.optim.SGD(parameters, momentum=momentum, nesterov=momentum > 0)
         adam_state = settings.get("adam_state", "keep" if serial else "variance")
-        kept = [self.optimizer(0.0 if adam_state == "variance" else 0.9) for _ in range(settings["queue"])]
+        kept = [
+            self.optimizer(0.0 if adam_state == "variance" else 0.9)
+            for _ in range(settings["queue"])
+        ]
         for step in range(settings["steps"]):
             theta, endings = copy.deepcopy(self.model.state_dict()), []
             for slot in range(settings["queue"]):
-                optimizer = self.optimizer() if adam_state == "reset" else kept[0 if serial else slot]
+                optimizer = (
+                    self.optimizer() if adam_state == "reset" else kept[0 if serial else slot]
+                )
                 for _ in range(settings["inner_steps"]):
                     self.fit(optimizer, next(batches), settings["lr"])
                 if not serial or slot == settings["queue"] - 1:
                     endings.append(copy.deepcopy(self.model.state_dict()))
                     self.model.load_state_dict(theta)
             for name, parameter in self.model.named_parameters():
-                parameter.grad = torch.stack([theta[name] - ending[name] for ending in endings]).mean(0)
+                parameter.grad = torch.stack(
+                    [theta[name] - ending[name] for ending in endings]
+                ).mean(0)
             begins = {"constant": 1, "linear": 0, "late": 0.7}[schedule]
-            outer.param_groups[0]["lr"] = np.interp(step / settings["steps"], [begins, 1], [beta, 0])
+            outer.param_groups[0]["lr"] = np.interp(
+                step / settings["steps"], [begins, 1], [beta, 0]
+            )
             outer.step()

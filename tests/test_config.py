@@ -6,13 +6,29 @@ from metalearn.config.documents import EXPERIMENTS, SOURCES
 from metalearn.config.experiment import known_tasks, load_experiment
 from metalearn.config.overrides import parse_overrides
 from metalearn.errors import UserError
-from metalearn.experiments.recipe import recipes
+from metalearn.training.recipe import recipes
 from tests.helpers import ROOT
 
 
 def test_overrides_read_yaml_and_what_wandb_agent_writes():
-    arguments = ["--a=False", "--b=None", "c=1e-05", "--d=['sw', 'no']", "e.f=no", "g=[x, y]", "h=a=b"]
-    expected = {"a": False, "b": None, "c": 1e-5, "d": ["sw", "no"], "e.f": "no", "g": ["x", "y"], "h": "a=b"}
+    arguments = [
+        "--a=False",
+        "--b=None",
+        "c=1e-05",
+        "--d=['sw', 'no']",
+        "e.f=no",
+        "g=[x, y]",
+        "h=a=b",
+    ]
+    expected = {
+        "a": False,
+        "b": None,
+        "c": 1e-5,
+        "d": ["sw", "no"],
+        "e.f": "no",
+        "g": ["x", "y"],
+        "h": "a=b",
+    }
     assert parse_overrides(arguments) == expected
     with pytest.raises(UserError, match="name=value"):
         parse_overrides(["--shot"])
@@ -25,7 +41,11 @@ def test_a_file_is_yaml_1_2_with_paths_relative_to_itself(tmp_path):
     path.write_text(text, encoding="utf-8-sig", newline="\r\n")
     experiment = load_experiment(path, {"tasks.mine.dev": "b.tsv"})
     task = experiment.tasks["mine"]
-    assert (task.language, experiment.train["lr"], experiment.train["method"]) == ("no", 2e-5, "reptile")
+    assert (task.language, experiment.train["lr"], experiment.train["method"]) == (
+        "no",
+        2e-5,
+        "reptile",
+    )
     assert (task.train[0].path, task.dev[0].path) == (path.parent / "a.tsv", path.cwd() / "b.tsv")
 
 
@@ -37,7 +57,9 @@ def test_a_length_displaces_one_in_the_other_unit():
 
 
 def test_a_setting_of_another_method_changes_nothing():
-    plain, crossed = (recipes(load_experiment("transfer", changes), "test") for changes in ({}, {"train.shot": 4}))
+    plain, crossed = (
+        recipes(load_experiment("transfer", changes), "test") for changes in ({}, {"train.shot": 4})
+    )
     assert plain == crossed
 
 

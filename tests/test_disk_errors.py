@@ -17,8 +17,8 @@ from metalearn.cluster.local import LocalRunner
 from metalearn.config.grid import Grid
 from metalearn.engine.loop import Loop
 from metalearn.errors import UserError
-from metalearn.experiments.folders import StageFolder
-from metalearn.locks import Lock, is_held
+from metalearn.runs.folders import StageFolder
+from metalearn.runs.locks import Lock, is_held
 from tests.helpers import starts, wait_for_a_step
 from tests.test_faults import crash_after
 
@@ -49,7 +49,9 @@ def with_each_path_failing(out, action, number=errno.ESTALE):
     original = shutil.copytree(out, out.with_name("original"))
     with failing() as seen:
         action()
-    paths = sorted(path for path in seen if path.is_relative_to(out) and not path.match(".????????.*"))
+    paths = sorted(
+        path for path in seen if path.is_relative_to(out) and not path.match(".????????.*")
+    )
     assert len(paths) > 3
     for path in paths:
         shutil.rmtree(out)
@@ -69,18 +71,29 @@ def grid_of(settings, name="grid"):
 
 @pytest.fixture
 def two_stages(base):
-    return base | {"train": {"tasks": ["nli-en"], "steps": 1}, "finetune": {"steps": 1}, "max_rows": {"dev": 9}}
+    return base | {
+        "train": {"tasks": ["nli-en"], "steps": 1},
+        "finetune": {"steps": 1},
+        "max_rows": {"dev": 9},
+    }
 
 
 @pytest.mark.parametrize("number", [errno.ESTALE, errno.EIO])
 @pytest.mark.parametrize("command", ["run", "grid"])
-def test_finished_stages_are_neither_trained_again_nor_changed(two_stages, monkeypatch, command, number):
+def test_finished_stages_are_neither_trained_again_nor_changed(
+    two_stages, monkeypatch, command, number
+):
     metalearn.run(two_stages)
     out = Path(two_stages["out"])
     before = stage_files(out)
     for trainer in (Loop, LocalRunner):
-        monkeypatch.setattr(trainer, "run", lambda *_: pytest.fail("a finished stage was trained again"))
-    actions = {"run": lambda: metalearn.run(two_stages), "grid": lambda: Launch(grid_of(two_stages)).go()}
+        monkeypatch.setattr(
+            trainer, "run", lambda *_: pytest.fail("a finished stage was trained again")
+        )
+    actions = {
+        "run": lambda: metalearn.run(two_stages),
+        "grid": lambda: Launch(grid_of(two_stages)).go(),
+    }
     for path in with_each_path_failing(out, actions[command], number):
         assert stage_files(out) == before, path
 
@@ -130,8 +143,12 @@ def test_a_model_that_another_grid_waits_for_is_not_pruned(two_stages):
     launch = Launch(grid_of(two_stages))
     launch.go()
     out, parent = launch.manifest.out, next(iter(launch.manifest.parents))
-    replace(launch.manifest, name="other", parents={parent: None, "finetune-waiting": parent}).save()
-    for path in with_each_path_failing(out, lambda: gather(replace(launch.manifest, keep_models="none"))):
+    replace(
+        launch.manifest, name="other", parents={parent: None, "finetune-waiting": parent}
+    ).save()
+    for path in with_each_path_failing(
+        out, lambda: gather(replace(launch.manifest, keep_models="none"))
+    ):
         assert (out / parent / "model").exists(), path
 
 
@@ -149,7 +166,11 @@ def test_running_stages_are_saved_when_their_launcher_meets_an_error(base, monke
         wait_for_a_step(base["out"])
         raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
 
-    monkeypatch.setattr(StageFolder, "progress", lambda folder: folder.partial.exists() and fail_once_it_trains(folder))
+    monkeypatch.setattr(
+        StageFolder,
+        "progress",
+        lambda folder: folder.partial.exists() and fail_once_it_trains(folder),
+    )
     monkeypatch.setattr("metalearn.cluster.local._SECONDS_BETWEEN_REPORTS", 0)
     with pytest.raises(OSError, match="Stale file handle"):
         Launch(grid_of(base | {"finetune": {"steps": 10**6}})).go()

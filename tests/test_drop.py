@@ -12,13 +12,13 @@ from transformers import AutoModel, AutoModelForQuestionAnswering
 
 import metalearn
 from metalearn.config.experiment import load_experiment
-from metalearn.config.settings import Layout
+from metalearn.config.settings import ReadOptions
 from metalearn.data.examples import Examples
 from metalearn.errors import UserError
-from metalearn.experiments.prepare import Preparer
-from metalearn.experiments.recipe import recipes
+from metalearn.runs.prepare import Preparer
 from metalearn.tasks import KINDS, task_kind
 from metalearn.tasks.nli import NLI
+from metalearn.training.recipe import recipes
 from tests.helpers import base_settings, cli, cli_json, json_lines, metrics, weights
 from tests.tiny import SAMPLE, write_model
 
@@ -38,13 +38,22 @@ def drop(model, tmp_path):
 
 @pytest.fixture(scope="module")
 def trained(model, tmp_path_factory):
-    settings = base_settings(model, tmp_path_factory.mktemp("drop")) | {"target": "drop-de", "score": TESTS}
-    train = {"tasks": ["drop-en"], "steps": 150, "batch_size": 12, "lr": 5e-3, "reasoning_lr_factor": 2}
+    settings = base_settings(model, tmp_path_factory.mktemp("drop")) | {
+        "target": "drop-de",
+        "score": TESTS,
+    }
+    train = {
+        "tasks": ["drop-en"],
+        "steps": 150,
+        "batch_size": 12,
+        "lr": 5e-3,
+        "reasoning_lr_factor": 2,
+    }
     return metalearn.run(settings | {"train": train})["stages"][0]
 
 
 def read(path, **layout):
-    return Examples().extend(task_kind("drop").read(path, Layout(**layout), "en"))
+    return Examples().extend(task_kind("drop").read(path, ReadOptions(**layout), "en"))
 
 
 @pytest.mark.parametrize(
@@ -60,7 +69,11 @@ def test_public_files_are_read_whole(real_data, name, rows):
     examples = read(real_data / f"drop/{name}.json")
     assert (len(examples), examples.skipped) == (rows, {})
     if name.startswith("parallel"):
-        assert Counter(one.gold[0]["type"] for one in examples.usable) == {"number": 155, "span": 81, "spans": 23}
+        assert Counter(one.gold[0]["type"] for one in examples.usable) == {
+            "number": 155,
+            "span": 81,
+            "spans": 23,
+        }
 
 
 @pytest.mark.parametrize(
@@ -87,22 +100,36 @@ def test_a_broken_file_names_its_place(tmp_path, passage, message):
 def test_the_model_learns_to_reason_and_is_scored_in_every_language(trained):
     assert trained["zero_shot"] and sorted(trained["scores"]) == TESTS
     english, german = (trained["scores"][task]["test"] for task in ("drop-en", "drop-de"))
-    assert english["by_type"]["number"]["em"] > 50 and metrics(trained)[-1]["loss"] < metrics(trained)[0]["loss"] / 3
+    assert (
+        english["by_type"]["number"]["em"] > 50
+        and metrics(trained)[-1]["loss"] < metrics(trained)[0]["loss"] / 3
+    )
     assert (english["f1"], german["f1"]) == (english["official_f1"], german["aware_f1"])
-    assert {one["test"]["expressible"] for name, one in trained["scores"].items() if name != "drop-zh"} == {100}
+    assert {
+        one["test"]["expressible"] for name, one in trained["scores"].items() if name != "drop-zh"
+    } == {100}
 
 
 def test_predict_and_score_repeat_the_run_and_show_derivations(trained, tmp_path):
     gold, output = SAMPLE / "de.drop-test.json", tmp_path / "answers.jsonl"
     cli("predict", trained["dir"], gold, "--language", "de", "precision=fp32", "-o", output)
     stored = json_lines(Path(trained["dir"], "predictions/drop-de.test.jsonl"))
-    assert json_lines(output) == [{k: v for k, v in one.items() if k not in ("gold", "reach")} for one in stored]
-    assert metalearn.score(gold, output, language="de")["f1"] == trained["scores"]["drop-de"]["test"]["f1"]
+    assert json_lines(output) == [
+        {k: v for k, v in one.items() if k not in ("gold", "reach")} for one in stored
+    ]
+    assert (
+        metalearn.score(gold, output, language="de")["f1"]
+        == trained["scores"]["drop-de"]["test"]["f1"]
+    )
     question = "How many trees did Oslo and Lima have together?"
     passage = "In 1990, Oslo had 1,200 trees. In 1985, Lima had 3,400 trees."
     (record,) = metalearn.Predictor(trained["dir"]).predict([(question, passage)], language="en")
     steps, _, total = record["derivation"].partition(" = ")
-    assert total == record["prediction"] == str(sum(map(int, steps.replace("- ", "-").replace("+ ", "").split())))
+    assert (
+        total
+        == record["prediction"]
+        == str(sum(map(int, steps.replace("- ", "-").replace("+ ", "").split())))
+    )
     assert AutoModel.from_pretrained(Path(trained["dir"], "model")).config.task_kind == "drop"
 
 
@@ -114,38 +141,64 @@ def test_fine_tuning_starts_from_the_trained_heads(trained, drop):
 
 def test_the_new_heads_learn_faster_than_the_encoder(drop):
     start, stepped = (
-        weights(metalearn.run(drop | {"finetune": {"steps": n, "lr": 1e-4}})["stages"][0]) for n in (0, 1)
+        weights(metalearn.run(drop | {"finetune": {"steps": n, "lr": 1e-4}})["stages"][0])
+        for n in (0, 1)
     )
     moved = {name: float((stepped[name] - start[name]).abs().max()) for name in start}
-    assert moved["reasoning.token.0.weight"] == pytest.approx(1e-3, rel=0.01)  # Adam's first step is its rate
+    assert moved["reasoning.token.0.weight"] == pytest.approx(
+        1e-3, rel=0.01
+    )  # Adam's first step is its rate
     assert moved["encoder.layer.0.output.dense.weight"] == pytest.approx(1e-4, rel=0.01)
     assert moved["pooler.dense.weight"] == 0
 
 
 def test_span_only_counts_what_it_cannot_answer_and_scores_it_all(drop, tmp_path):
-    (stage,) = metalearn.run(drop | {"kinds": {"drop": "drop-span"}, "finetune": {"steps": 2}})["stages"]
+    (stage,) = metalearn.run(drop | {"kinds": {"drop": "drop-span"}, "finetune": {"steps": 2}})[
+        "stages"
+    ]
     assert stage["skipped"] == {"drop-en.train": {"whose answer the model cannot give": 60}}
     scores = stage["scores"]["drop-en"]["test"]
-    assert (scores["n"], scores["errors"]["out of reach"], scores["by_type"]["number"]["expressible"]) == (48, 24, 0)
-    assert AutoModelForQuestionAnswering.from_pretrained(Path(stage["dir"], "model")).config.task_kind == "drop-span"
+    assert (
+        scores["n"],
+        scores["errors"]["out of reach"],
+        scores["by_type"]["number"]["expressible"],
+    ) == (48, 24, 0)
+    assert (
+        AutoModelForQuestionAnswering.from_pretrained(Path(stage["dir"], "model")).config.task_kind
+        == "drop-span"
+    )
     predictions = metalearn.Predictor(stage["dir"], "fp32").predict(SAMPLE / "en.drop-test.json")
     assert metalearn.score(SAMPLE / "en.drop-test.json", predictions)["f1"] == scores["f1"]
 
     counts = cli_json("data", "squad", SAMPLE / "en.drop-train.json", tmp_path / "squad.json")
     assert counts == {"rows": 120, "without_a_span": 60, "skipped": 0}
-    assert cli_json("data", "check", tmp_path / "squad.json")["labels"] == {"answerable": 60, "unanswerable": 60}
+    assert cli_json("data", "check", tmp_path / "squad.json")["labels"] == {
+        "answerable": 60,
+        "unanswerable": 60,
+    }
 
 
-@pytest.mark.parametrize("method", [{"method": "reptile"}, {"method": "maml", "queries": 1, "inner_lr": 0.01}])
+@pytest.mark.parametrize(
+    "method", [{"method": "reptile"}, {"method": "maml", "queries": 1, "inner_lr": 0.01}]
+)
 def test_meta_training_on_drop_with_other_kinds(drop, method):
-    train = method | {"tasks": ["drop-en", "nli-en", "qa-fa"], "shot": 1, "steps": 3, "temperature": 100}
+    train = method | {
+        "tasks": ["drop-en", "nli-en", "qa-fa"],
+        "shot": 1,
+        "steps": 3,
+        "temperature": 100,
+    }
     (stage,) = metalearn.run(drop | {"target": "drop-zh", "train": train})["stages"]
-    assert {"loss/drop-en", "loss/nli-en", "loss/qa-fa"} <= {key for record in metrics(stage) for key in record}
+    assert {"loss/drop-en", "loss/nli-en", "loss/qa-fa"} <= {
+        key for record in metrics(stage) for key in record
+    }
     assert all(torch.isfinite(weight).all() for weight in weights(stage).values())
 
 
 def test_a_test_passage_is_kept_from_training_in_any_language(drop, tmp_path):
-    train, test = (json.loads((SAMPLE / f"en.drop-{split}.json").read_bytes()) for split in ("train", "test"))
+    train, test = (
+        json.loads((SAMPLE / f"en.drop-{split}.json").read_bytes()) for split in ("train", "test")
+    )
     renamed = {"other": test["test1"] | {"passage": test["test1"]["passage"].upper() + " "}}
     (tmp_path / "train.json").write_text(json.dumps(train | renamed | {"test2": test["test2"]}))
     mine = {"kind": "drop", "language": "en", "train": str(tmp_path / "train.json")}
@@ -154,13 +207,23 @@ def test_a_test_passage_is_kept_from_training_in_any_language(drop, tmp_path):
         (stage,) = metalearn.run(settings | {"target": target})["stages"]
         assert stage["skipped"]["mine.train"] == {"whose passage is in a test set": left_out}
         assert sum(record["pairs"] for record in metrics(stage)) == 132 - left_out
-    with pytest.raises(UserError, match=r"drop-zh-few has no train rows left.*24 whose passage is in a test set"):
+    with pytest.raises(
+        UserError, match=r"drop-zh-few has no train rows left.*24 whose passage is in a test set"
+    ):
         metalearn.run(drop | {"target": "drop-zh-few", "score": ["drop-en"], "finetune": {}})
 
 
 def test_the_drop_grid_trains_once_for_all_languages_and_reports_by_type(model, tmp_path):
-    assert [cli_json("grid", "drop", "--dry-run", cwd=tmp_path)[key] for key in ("cells", "stages")] == [48, 20]
-    settings = [f"model={model}", "sources=demo", f"out={tmp_path}", "train.steps=2", "finetune.steps=1"]
+    assert [
+        cli_json("grid", "drop", "--dry-run", cwd=tmp_path)[key] for key in ("cells", "stages")
+    ] == [48, 20]
+    settings = [
+        f"model={model}",
+        "sources=demo",
+        f"out={tmp_path}",
+        "train.steps=2",
+        "finetune.steps=1",
+    ]
     assert cli_json("grid", "drop", *settings)["stages"] == 10
     files = cli_json("report", "drop", f"out={tmp_path}")
     with Path(files["csv"]).open(encoding="utf-8") as file:
@@ -168,9 +231,14 @@ def test_the_drop_grid_trains_once_for_all_languages_and_reports_by_type(model, 
     assert len(rows) == 48 and {row["test_n"] for row in rows} == {"48", "12"}
     for config in tmp_path.glob("*/config.yaml"):
         experiment = load_experiment(config)
-        assert Preparer(experiment).stage(recipes(experiment, "test")[-1]).name == config.parent.name
+        assert (
+            Preparer(experiment).stage(recipes(experiment, "test")[-1]).name == config.parent.name
+        )
     page = Path(files["md"]).read_text(encoding="utf-8")
-    assert "| all | published span-only mBERT (Tables 2 and 3) | 27.16 / 30.99 | 11.94 / 17.34 | 6.87 / 7.56 |" in page
+    assert (
+        "| all | published span-only mBERT (Tables 2 and 3) | 27.16 / 30.99 | 11.94 / 17.34 | 6.87 / 7.56 |"
+        in page
+    )
     assert page.count("| number | system=span-only | 24 of 24: 24 out of reach |") == 1
     assert "language-aware metric" in page
     # German has no dev set, so its cells show the English one's score, and say so.

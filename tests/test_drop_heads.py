@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from metalearn.config.settings import Layout, Lengths
+from metalearn.config.settings import Lengths, ReadOptions
 from metalearn.data.corpus import Corpus
 from metalearn.data.examples import Example, Examples
 from metalearn.data.store import TokenStore
-from metalearn.model.reasoning import Heads
+from metalearn.model.reasoning import ReasoningLogits
 from metalearn.tasks import task_kind
-from metalearn.tasks.drop.derivations import Row
+from metalearn.tasks.drop.derivations import Entry
 from metalearn.tasks.drop.sums import FORMS, sums_of_size, work_out
 
 DROP = task_kind("drop")
@@ -37,12 +37,22 @@ def tokenizer(splitter=None):
 
 def answer(gold):
     texts = gold if isinstance(gold, list) else [str(gold)]
-    return [{"type": "number" if not isinstance(gold, list) else "spans" if len(gold) > 1 else "span", "texts": texts}]
+    return [
+        {
+            "type": "number"
+            if not isinstance(gold, list)
+            else "spans"
+            if len(gold) > 1
+            else "span",
+            "texts": texts,
+        }
+    ]
 
 
 def store_of(cases, kind=DROP, language="en", length=512, splitter=None):
     examples = [
-        Example(question, passage, answer(gold), row=row) for row, (question, passage, gold) in enumerate(cases, 1)
+        Example(question, passage, answer(gold), row=row)
+        for row, (question, passage, gold) in enumerate(cases, 1)
     ]
     lengths = Lengths(drop_max_length=length, qa_overlap=2)
     return TokenStore.in_memory(kind.encode(examples, tokenizer(splitter), lengths, language))
@@ -51,7 +61,9 @@ def store_of(cases, kind=DROP, language="en", length=512, splitter=None):
 def targets_and_logits(store, seed=0):
     batch = Corpus({"task": store}).batch(np.arange(len(store)))
     shape = len(store), 26 + 10 * int(batch.lengths.max())
-    return torch.from_numpy(batch.targets), 2 * torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return torch.from_numpy(batch.targets), 2 * torch.randn(
+        shape, generator=torch.Generator().manual_seed(seed)
+    )
 
 
 def every_sum(count):
@@ -64,7 +76,9 @@ def every_sum(count):
 
 
 def size_of(terms, values):
-    return abs(sum(sign * values[index] for sign, index in zip(FORMS[terms[0]], terms[1:], strict=True)))
+    return abs(
+        sum(sign * values[index] for sign, index in zip(FORMS[terms[0]], terms[1:], strict=True))
+    )
 
 
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -72,9 +86,15 @@ def size_of(terms, values):
 def test_the_search_finds_every_sum_once(tenths, wanted):
     values, size = tuple(Decimal(n) / 10 for n in tenths), Decimal(wanted) / 10
     found = sums_of_size(size, values)
-    assert found == sorted(terms for terms in every_sum(len(values)) if size_of(terms, tenths) == abs(wanted))
+    assert found == sorted(
+        terms for terms in every_sum(len(values)) if size_of(terms, tenths) == abs(wanted)
+    )
     assert {Decimal(work_out(terms, size < 0, values)[0]) for terms in found} <= {size}
-    signs = (one for one in itertools.product((-1, 0, 1), repeat=len(tenths)) if 0 < np.count_nonzero(one) <= 3)
+    signs = (
+        one
+        for one in itertools.product((-1, 0, 1), repeat=len(tenths))
+        if 0 < np.count_nonzero(one) <= 3
+    )
     assert 2 * len(found) == sum(abs(np.dot(one, tenths)) == abs(wanted) for one in signs)
 
 
@@ -91,7 +111,10 @@ def sum_logits(operands, slots, sums):
     odd_one_out = FORMS.index((1, 1, -1))
     return torch.stack(
         [
-            sum(operands[slots[index], int(form == odd_one_out and term == 2)] for term, index in enumerate(chosen))
+            sum(
+                operands[slots[index], int(form == odd_one_out and term == 2)]
+                for term, index in enumerate(chosen)
+            )
             for form, *chosen in sums
         ]
     )
@@ -99,12 +122,17 @@ def sum_logits(operands, slots, sums):
 
 @pytest.mark.parametrize("form", range(len(FORMS)))
 def test_decoding_finds_the_likeliest_sum(form):
-    values, store = tuple(map(Decimal, (1, 100, 7000, 30000, 400000))), store_of([("q", "7000 30000 400000", 4)])
+    values, store = (
+        tuple(map(Decimal, (1, 100, 7000, 30000, 400000))),
+        store_of([("q", "7000 30000 400000", 4)]),
+    )
     sums = [terms for terms in every_sum(5) if terms[0] == form]
     for seed in range(20):
         table, logits = targets_and_logits(store, seed)
-        logits[0, Row.SUM + form] = 99
-        best = sums[sum_logits(Heads.split(logits).operands[0], [0, 1, 8, 10, 12], sums).argmax()]
+        logits[0, Entry.SUM + form] = 99
+        best = sums[
+            sum_logits(ReasoningLogits.split(logits).operands[0], [0, 1, 8, 10, 12], sums).argmax()
+        ]
         (record,) = DROP.decode(DROP.summarise(logits, table).numpy(), store)
         assert abs(Decimal(record["prediction"])) == size_of(best, values)
 
@@ -112,34 +140,49 @@ def test_decoding_finds_the_likeliest_sum(form):
 def test_the_likelihood_is_the_sum_over_all_derivations():
     # Tokens: 0 [CLS], 1-2 the question, 3 [SEP], 4-11 the passage.
     question, passage = "Ann ?", "Ann Lee 7 Bo 3 Bo 4 Ann"
-    store = store_of([(question, passage, gold) for gold in (4, ["Ann"], ["Ann Lee", "Bo"])] + [("? " * 9, "x", 55)])
+    store = store_of(
+        [(question, passage, gold) for gold in (4, ["Ann"], ["Ann Lee", "Bo"])]
+        + [("? " * 9, "x", 55)]
+    )
     table, logits = targets_and_logits(store)
-    heads = Heads.split(logits.double())
+    heads = ReasoningLogits.split(logits.double())
     ways = heads.way.softmax(-1)
 
     values, slots = [1, 100, 7, 3, 4], [0, 1, *(2 + 2 * token for token in (6, 8, 10))]
-    number = ways[0, Row.COUNT] * heads.count[0].softmax(-1)[4]
+    number = ways[0, Entry.COUNT] * heads.count[0].softmax(-1)[4]
     for form in range(len(FORMS)):
         sums = [terms for terms in every_sum(5) if terms[0] == form]
         chances = sum_logits(heads.operands[0], slots, sums).softmax(0)
         right = [size_of(terms, values) == 4 for terms in sums]
-        number += ways[0, Row.SUM + form] * chances[right].sum() * heads.negative[0].softmax(-1)[0]
+        number += (
+            ways[0, Entry.SUM + form] * chances[right].sum() * heads.negative[0].softmax(-1)[0]
+        )
 
-    in_passage, in_question = heads.passage[1, 4:12].softmax(0).prod(1), heads.question[1, 1:3].softmax(0).prod(1)
-    span = ways[1, Row.PASSAGE_SPAN] * (in_passage[0] + in_passage[7]) + ways[1, Row.QUESTION_SPAN] * in_question[0]
+    in_passage, in_question = (
+        heads.passage[1, 4:12].softmax(0).prod(1),
+        heads.question[1, 1:3].softmax(0).prod(1),
+    )
+    span = (
+        ways[1, Entry.PASSAGE_SPAN] * (in_passage[0] + in_passage[7])
+        + ways[1, Entry.QUESTION_SPAN] * in_question[0]
+    )
 
     tags, tagged = torch.nn.functional.pad(heads.tags[2], (0, 1), value=5.0).softmax(-1), 0
     for mentions_of_bo in ([7], [9], [7, 9]):
         chosen = {4: 0, 5: 1} | dict.fromkeys(mentions_of_bo, 0)
-        tagged += ways[2, Row.TAGS] * math.prod(tags[token, chosen.get(token, 2)] for token in (1, 2, *range(4, 12)))
+        tagged += ways[2, Entry.TAGS] * math.prod(
+            tags[token, chosen.get(token, 2)] for token in (1, 2, *range(4, 12))
+        )
 
-    expected = -torch.stack([number, span, tagged, ways[3, Row.ELSEWHERE]]).log().float()
+    expected = -torch.stack([number, span, tagged, ways[3, Entry.ELSEWHERE]]).log().float()
     torch.testing.assert_close(DROP.losses(logits, table), expected)
 
 
 @pytest.mark.parametrize("scale", [1, 200])
 def test_first_and_second_gradients_are_finite(scale):
-    store = store_of([("q", "no numbers", 2), ("q", "a 1 b 2 a", ["a", "b"]), ("", "", 101), ("q", "17 3", 14)])
+    store = store_of(
+        [("q", "no numbers", 2), ("q", "a 1 b 2 a", ["a", "b"]), ("", "", 101), ("q", "17 3", 14)]
+    )
     table, logits = targets_and_logits(store)
     logits = (logits * scale).requires_grad_()
     (first,) = torch.autograd.grad(DROP.losses(logits, table).sum(), logits, create_graph=True)
@@ -186,13 +229,17 @@ def test_each_question_says_whether_it_is_within_reach():
         (DROP, ["cut off", "cut off", "exact", "none", "cut off"]),
         (task_kind("drop-span"), ["none", "partial", "exact", "none", "cut off"]),
     ):
-        assert [note["reach"] for note in store_of(cases, kind, length=32).notes().values()] == expected
+        assert [
+            note["reach"] for note in store_of(cases, kind, length=32).notes().values()
+        ] == expected
 
 
 def test_the_heads_express_the_answers_in_every_language(real_data):
     shares = {}
     for language in ("en", "de", "zh", "fa"):
-        examples = Examples().extend(DROP.read(real_data / f"drop/parallel.{language}.json", Layout(), language))
+        examples = Examples().extend(
+            DROP.read(real_data / f"drop/parallel.{language}.json", ReadOptions(), language)
+        )
         notes = DROP.encode(examples.usable, tokenizer(), Lengths(), language).notes.values()
         assert len(notes) == 259
         shares[language] = np.mean([note["reach"] == "exact" for note in notes])

@@ -15,7 +15,9 @@ def listed(texts):
 def test_every_case_of_the_official_scorer(real_data, tmp_path):
     cases = json.loads((real_data / "drop/drop_eval_cases.json").read_bytes())
     for case in cases["get_metrics"] + cases["computed_extra"]:
-        found = official(listed(case["prediction"]), [{"type": "span", "texts": listed(case["gold"])}])
+        found = official(
+            listed(case["prediction"]), [{"type": "span", "texts": listed(case["gold"])}]
+        )
         assert found == (case["em"], case["f1"]), case
     for case in cases["normalize"]:
         assert " ".join(official_tokens(case["text"])) == case["normalized"]
@@ -25,7 +27,9 @@ def test_every_case_of_the_official_scorer(real_data, tmp_path):
         for name in ("annotations", "predictions"):
             (tmp_path / f"{name}.json").write_text(json.dumps(case[name]))
         scores = metalearn.score(tmp_path / "annotations.json", tmp_path / "predictions.json")
-        assert (scores["em"], scores["f1"]) == pytest.approx((100 * case["em"], 100 * case["f1"])), case
+        assert (scores["em"], scores["f1"]) == pytest.approx(
+            (100 * case["em"], 100 * case["f1"])
+        ), case
 
 
 @pytest.mark.parametrize(
@@ -66,14 +70,31 @@ def test_score_takes_an_answer_map_and_splits_it_by_type(tmp_path):
     pairs = [
         {"query_id": "a", "question": "有多少百万人？", "answer": {"number": "47.3"}},
         {"query_id": "b", "question": "谁？", "answer": {"spans": ["甲", "乙"]}},
-        {"query_id": "c", "question": "几个？", "answer": {"number": "2"}, "validated_answers": [{"number": "3"}]},
+        {
+            "query_id": "c",
+            "question": "几个？",
+            "answer": {"number": "2"},
+            "validated_answers": [{"number": "3"}],
+        },
         {"query_id": "d", "question": "几个？", "answer": {"number": "2"}},
         {"query_id": "e", "question": "何时？", "answer": {"date": {"year": "2010"}}},
         {"query_id": "f", "question": "？", "answer": {"number": "", "spans": [], "date": {}}},
     ]
     (tmp_path / "gold.json").write_text(json.dumps({"p": {"passage": "4730万", "qa_pairs": pairs}}))
-    (tmp_path / "ours.json").write_text(json.dumps({"a": "4730万", "b": ["乙", "甲"], "c": 3, "d": "球队"}))
+    (tmp_path / "ours.json").write_text(
+        json.dumps({"a": "4730万", "b": ["乙", "甲"], "c": 3, "d": "球队"})
+    )
     scores = cli_json("score", tmp_path / "gold.json", tmp_path / "ours.json", "--language", "zh")
-    assert [scores[key] for key in ("n", "em", "official_em", "missing", "skipped")] == [5, 60, 40, 1, 1]
-    assert {name: one["n"] for name, one in scores["by_type"].items()} == {"number": 3, "spans": 1, "date": 1}
+    assert [scores[key] for key in ("n", "em", "official_em", "missing", "skipped")] == [
+        5,
+        60,
+        40,
+        1,
+        1,
+    ]
+    assert {name: one["n"] for name, one in scores["by_type"].items()} == {
+        "number": 3,
+        "spans": 1,
+        "date": 1,
+    }
     assert scores["by_type"]["number"]["errors"] == {"another type": 1}

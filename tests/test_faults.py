@@ -36,21 +36,33 @@ def test_a_run_survives_kills_in_every_phase(tiny, tmp_path):
 
 def test_a_sum_that_another_sums_timeout_cut_off_is_a_hang_too():
     """gloo's words when that race goes one way, which a hung rank meets only now and then."""
-    with pytest.raises(UserError, match="seems to hang"), joined_world() as world, world.explaining_lost_ranks():
+    with (
+        pytest.raises(UserError, match="seems to hang"),
+        joined_world() as world,
+        world.explaining_lost_ranks(),
+    ):
         raise RuntimeError("Application timeout caused pair closure")
 
 
 def test_a_hung_rank_fails_the_run_and_listens_on_loopback_alone(lifelike, tmp_path):
     lifelike["train"] |= kills.METHODS["reptile"] | {"steps": 10**6}
-    config = write_config(tmp_path / "run.yaml", lifelike | {"parallel": {"ranks": 2, "timeout_minutes": 0.2}})
+    config = write_config(
+        tmp_path / "run.yaml", lifelike | {"parallel": {"ranks": 2, "timeout_minutes": 0.2}}
+    )
     with subprocess.Popen([*COMMAND, "run", config], stderr=subprocess.PIPE, text=True) as launcher:
         wait_for(lambda: list(Path(lifelike["out"]).glob("*.partial/checkpoints/step-*")))
         ranks = psutil.Process(launcher.pid).children()
-        sockets = [one for process in (ranks[0].parent(), *ranks) for one in process.net_connections()]
+        sockets = [
+            one for process in (ranks[0].parent(), *ranks) for one in process.net_connections()
+        ]
         ranks[1].suspend()
         messages = launcher.communicate(timeout=90)[1]
     assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
-    assert launcher.returncode == 1 and "which seems to hang" in messages and "Traceback" not in messages
+    assert (
+        launcher.returncode == 1
+        and "which seems to hang" in messages
+        and "Traceback" not in messages
+    )
     assert not psutil.wait_procs(ranks, timeout=20)[1]
 
 
@@ -74,16 +86,26 @@ def test_a_full_disk_is_named_and_loses_nothing(lifelike, tmp_path, resize_disk)
             break
         except OSError as error:
             assert "No space left" in str(error) and lifelike["out"] in str(error)
-            failed_on |= {part for part in ("checkpoints", "predictions", "model") if f".partial/{part}" in str(error)}
+            failed_on |= {
+                part
+                for part in ("checkpoints", "predictions", "model")
+                if f".partial/{part}" in str(error)
+            }
     assert failed_on == {"checkpoints", "predictions", "model"}
     assert_identical(stage, metalearn.run(lifelike, {"out": tmp_path / "calm"})["stages"][0])
 
 
 def test_eight_jobs_share_a_cold_cache_and_a_stage_without_flock(lifelike, tmp_path, server):
     task = {"train": f"{server[0]}/en.dev.tsv"}
-    lifelike |= {"cache": str(tmp_path / "cache"), "tasks": {"nli-en": task}, "max_rows": {"dev": 20}}
+    lifelike |= {
+        "cache": str(tmp_path / "cache"),
+        "tasks": {"nli-en": task},
+        "max_rows": {"dev": 20},
+    }
     config = write_config(tmp_path / "run.yaml", lifelike)
-    done = subprocess.run([sys.executable, "-m", "tests.without_flock", config], cwd=ROOT, stdout=subprocess.PIPE)
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.without_flock", config], cwd=ROOT, stdout=subprocess.PIPE
+    )
     stages = json.loads(done.stdout)
     assert stages == [stages[0]] * 8 and len(starts(stages[0])) == 1
     assert not [*tmp_path.rglob(".????????.*"), *tmp_path.rglob("*.lease")]
@@ -101,7 +123,9 @@ def test_memory_stays_flat_over_5000_steps(lifelike, monkeypatch):
 
     monkeypatch.setattr(Loop, "_log", measuring)
     train = lifelike["train"] | {"steps": 5000, "batch_size": 2, "eval_every": 500}
-    metalearn.run(lifelike | {"train": train, "checkpoint": {"steps": 500}, "max_rows": {"dev": 20}})
+    metalearn.run(
+        lifelike | {"train": train, "checkpoint": {"steps": 500}, "max_rows": {"dev": 20}}
+    )
     assert resident[5000] - resident[1000] < 4 * 2**20  # a kilobyte in each step would be too much
 
 
@@ -115,10 +139,16 @@ def test_memory_stays_flat_over_many_shapes():
         "    torch.ones(rows, 128, dtype=torch.bfloat16) @ torch.ones(128, 128, dtype=torch.bfloat16)\n"
         "    print(psutil.Process().memory_info().rss)\n"
     )
-    unset = {name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")}
-    done = subprocess.run([sys.executable, "-c", script], env=unset, cwd=ROOT, capture_output=True, check=True)
+    unset = {
+        name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")
+    }
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=unset, cwd=ROOT, capture_output=True, check=True
+    )
     resident = list(map(int, done.stdout.split()))
-    assert resident[-1] - resident[100] < 64 * 2**20  # with either cache at its usual size, over 150 MB
+    assert (
+        resident[-1] - resident[100] < 64 * 2**20
+    )  # with either cache at its usual size, over 150 MB
 
 
 class Crash(Exception):
@@ -139,10 +169,14 @@ def crash_after(monkeypatch, settings, step):
 
 
 @pytest.mark.parametrize(
-    "method", [{}, {"method": "protonet", "shot": 2}, {"method": "reptile", "shot": 2, "update": "serial"}], ids=str
+    "method",
+    [{}, {"method": "protonet", "shot": 2}, {"method": "reptile", "shot": 2, "update": "serial"}],
+    ids=str,
 )
 @pytest.mark.parametrize("damaged", [None, "weights.safetensors", "state.json"])
-def test_a_resume_is_exact_and_passes_over_a_damaged_checkpoint(lifelike, tmp_path, monkeypatch, method, damaged):
+def test_a_resume_is_exact_and_passes_over_a_damaged_checkpoint(
+    lifelike, tmp_path, monkeypatch, method, damaged
+):
     lifelike["train"] |= method
     crash_after(monkeypatch, lifelike, step=10)
     if damaged:

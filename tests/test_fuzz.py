@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from metalearn.config.documents import parse_yaml
-from metalearn.config.settings import Layout
+from metalearn.config.settings import ReadOptions
 from metalearn.errors import UserError
 from metalearn.tasks import task_kind
 from tests.tiny import SAMPLE
@@ -19,13 +19,30 @@ FILES = {
     "qa": "".join((SAMPLE / "fa.qa-dev.jsonl").read_text(encoding="utf-8").splitlines(True)[:2]),
     "drop": json.dumps({"p": json.loads((SAMPLE / "en.drop-dev.json").read_bytes())["dev1"]}),
 }
-PIECES = [*'"\t,;|\n\r\0{}[]:\\', "", "null", "1e999", "-1", "\ufeff", "\\ud800", '""', "{}", "[[]]"]
+PIECES = [
+    *'"\t,;|\n\r\0{}[]:\\',
+    "",
+    "null",
+    "1e999",
+    "-1",
+    "\ufeff",
+    "\\ud800",
+    '""',
+    "{}",
+    "[[]]",
+]
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "7", "x", "1e9", "9" * 99]),
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.sampled_from(["", "7", "x", "1e9", "9" * 99]),
     lambda inner: (
         st.lists(inner, max_size=3)
         | st.dictionaries(
-            st.sampled_from(["number", "spans", "date", "day", "text", "answer_start"]), inner, max_size=3
+            st.sampled_from(["number", "spans", "date", "day", "text", "answer_start"]),
+            inner,
+            max_size=3,
         )
     ),
     max_leaves=6,
@@ -35,13 +52,19 @@ VALUES = st.recursive(
 def read(kind, path):
     """With all that `score` does to a gold answer."""
     kind = task_kind(kind)
-    examples = [example for example in kind.read(path, Layout(), "de") if not example.skip]
+    examples = [example for example in kind.read(path, ReadOptions(), "de") if not example.skip]
     return [kind.judge("neutral", kind.stated_gold(example), "de") for example in examples]
 
 
 @pytest.mark.parametrize("kind", FILES)
 @seeded
-@given(st.lists(st.tuples(st.floats(0, 1), st.integers(0, 9), st.sampled_from(PIECES)), min_size=1, max_size=3))
+@given(
+    st.lists(
+        st.tuples(st.floats(0, 1), st.integers(0, 9), st.sampled_from(PIECES)),
+        min_size=1,
+        max_size=3,
+    )
+)
 def test_damaged_text(tmp_path_factory, kind, edits):
     text, path = FILES[kind], tmp_path_factory.getbasetemp() / "damaged.txt"
     for where, cut, piece in edits:
@@ -58,7 +81,13 @@ def test_damaged_text(tmp_path_factory, kind, edits):
 @given(VALUES, VALUES)
 def test_answers_of_any_shape(tmp_path_factory, kind, answer, others):
     path = tmp_path_factory.getbasetemp() / "shapes.jsonl"
-    row = {"question": "q", "passage": "x 7", "answer": answer, "answers": answer, "validated_answers": others}
+    row = {
+        "question": "q",
+        "passage": "x 7",
+        "answer": answer,
+        "answers": answer,
+        "validated_answers": others,
+    }
     path.write_text(json.dumps(row))
     with contextlib.suppress(UserError):
         assert all(0 <= judged["f1"] <= 1 for judged in read(kind, path))
@@ -68,7 +97,10 @@ def test_answers_of_any_shape(tmp_path_factory, kind, answer, others):
     ("text", "message"),
     [
         ("[" * 100_000, "nested hundreds of levels"),
-        (json.dumps({"question": "q" * 1_000_001, "passage": "p", "answer": "a"}), "line 1: a text of 1,000,001"),
+        (
+            json.dumps({"question": "q" * 1_000_001, "passage": "p", "answer": "a"}),
+            "line 1: a text of 1,000,001",
+        ),
         ('{"p": {"qa_pairs": [1]}, "p": {"qa_pairs": []}}', "the key 'p' stands twice"),
         ('{"answer": ' + "9" * 5000 + "}", "line 1: .*digits"),
     ],

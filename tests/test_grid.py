@@ -20,8 +20,17 @@ from metalearn.config.documents import GRIDS, PROFILES
 from metalearn.config.grid import Grid, load_grid, select
 from metalearn.config.profile import Profile, load_profile
 from metalearn.errors import EXIT_INTERRUPTED, UserError
-from metalearn.experiments.recipe import recipes
-from tests.helpers import COMMAND, assert_same_weights, cli, cli_json, starts, wait_for_a_step, weights, write_config
+from metalearn.training.recipe import recipes
+from tests.helpers import (
+    COMMAND,
+    assert_same_weights,
+    cli,
+    cli_json,
+    starts,
+    wait_for_a_step,
+    weights,
+    write_config,
+)
 from tests.test_cli import imported
 lazy from metalearn.methods.protonet import ProtoNet
 
@@ -50,14 +59,21 @@ def test_the_paper_grid_has_every_published_figure_with_the_papers_settings():
     cells = load_grid("paper").cells()
     rows = Counter(cell.citation for cell in cells)
     assert len(cells) == 111
-    assert set(rows) == {f"Table 2, row {n}" for n in range(3, 26)} | {f"Table 3, row {n}" for n in range(1, 21)}
+    assert set(rows) == {f"Table 2, row {n}" for n in range(3, 26)} | {
+        f"Table 3, row {n}" for n in range(1, 21)
+    }
     # The authors scored 1,536 pairs, which makes most of their figures multiples of 1/1536: a check on our typing.
-    assert sum(abs(round(cell.published * 15.36) / 15.36 - cell.published) < 0.00501 for cell in cells) == 91
+    assert (
+        sum(abs(round(cell.published * 15.36) / 15.36 - cell.published) < 0.00501 for cell in cells)
+        == 91
+    )
     chains = {cell.name: (cell.published, recipes(cell.experiments[0], "")) for cell in cells}
 
     figure, (train, finetune) = chains["ProtoNet languages=en+es+de+fr shot=8 finetune=protonet"]
     assert (figure, train.trained_on) == (89.39, ["nli-de", "nli-en", "nli-es", "nli-fr"])
-    assert [(stage.method, stage.settings["shot"]) for stage in (train, finetune)] == [("protonet", 8)] * 2
+    assert [(stage.method, stage.settings["shot"]) for stage in (train, finetune)] == [
+        ("protonet", 8)
+    ] * 2
     figure, (joined,) = chains["Reptile languages=en shot=4 finetune=joined"]
     assert (figure, joined.trained_on, joined.zero_shot) == (86.00, ["nli-en", "nli-fa"], False)
     table_4 = {"epochs": 2, "lr": 1e-5, "inner_steps": 3, "way": 2, "queue": 4, "temperature": 1}
@@ -76,11 +92,18 @@ def test_a_dry_run_needs_no_data_or_model_and_writes_nothing(elsewhere, name):
 def test_the_disk_estimate_counts_each_of_reptiles_adam_states(base):
     train = {"method": "reptile", "tasks": ["nli-en"], "queue": 6, "steps": 1}
     disk = dry_run(grid_of(base | {"train": train})).disk
-    assert disk.checkpoints == 3 * disk.models * (2 + 1 + 2 * 6)  # weights and best weights, velocity, moments
+    assert disk.checkpoints == 3 * disk.models * (
+        2 + 1 + 2 * 6
+    )  # weights and best weights, velocity, moments
 
 
 def test_axes_cross_and_shared_stages_stand_once(elsewhere):
-    axes = {"method": ["supervised", "reptile"], "shot": [1, 4], "finetune": ["none", "supervised"], "seed": [0, 1, 2]}
+    axes = {
+        "method": ["supervised", "reptile"],
+        "shot": [1, 4],
+        "finetune": ["none", "supervised"],
+        "seed": [0, 1, 2],
+    }
     rows = [{"name": "alone", "settings": {"train": None, "finetune": {}}}]
     document = {"target": "nli-fa", "train": {"tasks": ["nli-en"]}, "axes": axes, "rows": rows}
     launch = dry_run(grid_of(document))
@@ -95,13 +118,21 @@ def test_an_override_tunes_the_stages_that_a_cell_has_and_adds_none():
     cells = load_grid("paper", {"train.steps": 2, "finetune.steps": 3}).cells()
     (alone,) = select(cells, ["row=XLM-R"])[0].experiments
     (zero_shot,) = select(cells, ["row=Reptile", "finetune=none"])[0].experiments
-    assert (alone.train, alone.finetune["steps"], zero_shot.train["steps"], zero_shot.finetune) == (None, 3, 2, None)
+    assert (alone.train, alone.finetune["steps"], zero_shot.train["steps"], zero_shot.finetune) == (
+        None,
+        3,
+        2,
+        None,
+    )
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"axes": {"train.shoot": [1]}}, "cell train.shoot=1: unknown setting 'train.shoot', did you mean 'shot'"),
+        (
+            {"axes": {"train.shoot": [1]}},
+            "cell train.shoot=1: unknown setting 'train.shoot', did you mean 'shot'",
+        ),
         ({"axes": {"shot": [1, 0]}}, "cell shot=0: train.shot=0"),
         ({"axes": {"shot": [1, 500]}}, r"an episode needs 500 \(in grid, cell shot=500\)"),
         ({"axes": {"shot": []}}, "axis shot has no values"),
@@ -128,10 +159,14 @@ def test_one_bad_cell_stops_the_launch_before_anything_runs(base, changes, messa
 )
 def test_a_profile_becomes_sbatch_options(elsewhere, form, expected):
     site = {"account": 1234, "qos": "low", "time": "1-00:30:00", "gpus": form, "gpu_type": "a100"}
-    profile = Profile(**site, modules=["cuda/12; rm x"], sbatch={"exclusive": True, "comment": "it's $(me)"})
+    profile = Profile(
+        **site, modules=["cuda/12; rm x"], sbatch={"exclusive": True, "comment": "it's $(me)"}
+    )
     (script,) = dry_run(load_grid("farstail", {"parallel.ranks": 6}), profile).scripts
     options = [shlex.split(line)[1] for line in script.splitlines() if line.startswith("#SBATCH")]
-    assert [option for option in options if "gpu" in option.partition("=")[0] or "gres" in option] == expected
+    assert [
+        option for option in options if "gpu" in option.partition("=")[0] or "gres" in option
+    ] == expected
     wanted = "--account=1234|--qos=low|--time=1470|--nodes=2|--ntasks-per-node=3|--exclusive|--comment=it's $(me)"
     assert set(wanted.split("|")) <= set(options)
     assert "module load 'cuda/12; rm x'" in script
@@ -153,8 +188,15 @@ def test_a_bad_profile_is_refused(tmp_path, text, message):
 
 
 @settings(max_examples=200, deadline=None, derandomize=True)
-@given(st.lists(st.integers(0, 5), min_size=1, max_size=8), st.integers(1, 6), st.integers(1, 4), st.randoms())
-def test_arrays_keep_order_size_and_the_bound_whatever_slurm_does_first(children, max_jobs, max_size, random):
+@given(
+    st.lists(st.integers(0, 5), min_size=1, max_size=8),
+    st.integers(1, 6),
+    st.integers(1, 4),
+    st.randoms(),
+)
+def test_arrays_keep_order_size_and_the_bound_whatever_slurm_does_first(
+    children, max_jobs, max_size, random
+):
     parents = {f"t{n}": None for n in range(len(children))}
     parents |= {f"f{n}.{m}": f"t{n}" for n, count in enumerate(children) for m in range(count)}
     arrays = arrange(parents, {name: random.choice([1, 2]) for name in parents}, max_jobs, max_size)
@@ -165,7 +207,11 @@ def test_arrays_keep_order_size_and_the_bound_whatever_slurm_does_first(children
         before = len(succeeded)
         for array in arrays:
             for name in (name for name in array.stages if name not in running | succeeded.keys()):
-                room = all(stage in succeeded for earlier in array.after for stage in arrays[earlier].stages)
+                room = all(
+                    stage in succeeded
+                    for earlier in array.after
+                    for stage in arrays[earlier].stages
+                )
                 if succeeded.get(array.parent) is False:
                     succeeded[name] = False
                 elif (
@@ -183,27 +229,41 @@ def test_arrays_keep_order_size_and_the_bound_whatever_slurm_does_first(children
 
 
 def test_a_local_grid_runs_what_it_can_and_reports_what_failed(base, tmp_path):
-    axes = {"rate": {"sound": {"train.lr": 1e-3}, "=wild|one": {"train.lr": 1e30}}, "finetune": ["none", "supervised"]}
+    axes = {
+        "rate": {"sound": {"train.lr": 1e-3}, "=wild|one": {"train.lr": 1e30}},
+        "finetune": ["none", "supervised"],
+    }
     stages = {"train": {"tasks": ["nli-en"], "steps": 4}, "finetune": {"steps": 2}}
-    config = write_config(tmp_path / "g.yaml", base | stages | {"axes": axes | {"seed": [0, 1]}, "keep_models": "best"})
+    config = write_config(
+        tmp_path / "g.yaml",
+        base | stages | {"axes": axes | {"seed": [0, 1]}, "keep_models": "best"},
+    )
     launched = cli("grid", config, "--jobs=2", "--json", check=False)
     assert launched.returncode == 1
-    assert json.loads(launched.stdout).items() >= {"cells": 4, "stages": 8, "to_run": 8, "failed": 4}.items()
+    assert (
+        json.loads(launched.stdout).items()
+        >= {"cells": 4, "stages": 8, "to_run": 8, "failed": 4}.items()
+    )
 
     status = cli_json("status", config)
     assert status["counts"] == {"done": 4, "failed": 2, "blocked": 2}
-    assert all("diverged" in stage["detail"] for stage in status["stages"] if stage["state"] == "failed")
+    assert all(
+        "diverged" in stage["detail"] for stage in status["stages"] if stage["state"] == "failed"
+    )
     assert "diverged" in cli("logs", config).stdout
     assert imported("status", config) == set()
     assert cli_json("grid", config, "--dry-run")["to_run"] == 4
 
     alone = [
-        metalearn.run(base | stages, {"train.lr": 1e-3, "seed": seed, "out": tmp_path / "alone"}) for seed in (0, 1)
+        metalearn.run(base | stages, {"train.lr": 1e-3, "seed": seed, "out": tmp_path / "alone"})
+        for seed in (0, 1)
     ]
     results = [stage for run in alone for stage in run["stages"]]
     with Path(base["out"], "grids/g/results.csv").open() as file:
         rows = list(csv.DictReader(file))
-    assert [(row["rate"], row["seeds_done"]) for row in rows] == [("sound", "2")] * 2 + [("'=wild|one", "0")] * 2
+    assert [(row["rate"], row["seeds_done"]) for row in rows] == [("sound", "2")] * 2 + [
+        ("'=wild|one", "0")
+    ] * 2
     assert float(rows[1]["test"]) == pytest.approx(
         sum(r["scores"]["nli-fa"]["test"]["accuracy"] for r in results[1::2]) / 2
     )
@@ -212,14 +272,19 @@ def test_a_local_grid_runs_what_it_can_and_reports_what_failed(base, tmp_path):
     dev = {stage["name"]: stage["scores"]["nli-fa"]["dev"]["accuracy"] for stage in results}
     kept = [path.parent for path in Path(base["out"]).glob("*/model")]
     assert max(dev[folder.name] for folder in kept) == max(dev.values())
-    assert len([folder for folder in kept if folder.name.startswith("train")]) == 1 <= len(kept) <= 2
+    assert (
+        len([folder for folder in kept if folder.name.startswith("train")]) == 1 <= len(kept) <= 2
+    )
     for folder in kept:
-        assert_same_weights(weights({"dir": folder}), weights({"dir": tmp_path / "alone" / folder.name}))
+        assert_same_weights(
+            weights({"dir": folder}), weights({"dir": tmp_path / "alone" / folder.name})
+        )
 
 
 def test_a_local_grid_is_claimed_once_and_can_be_cancelled_stopped_and_carried_on(base, tmp_path):
     config = write_config(
-        tmp_path / "g.yaml", base | {"train": {"tasks": ["nli-en"], "steps": 1500}, "finetune": {"steps": 1}}
+        tmp_path / "g.yaml",
+        base | {"train": {"tasks": ["nli-en"], "steps": 1500}, "finetune": {"steps": 1}},
     )
 
     def launch(after):
@@ -247,18 +312,32 @@ def test_a_local_grid_is_claimed_once_and_can_be_cancelled_stopped_and_carried_o
 
 def test_debug_runs_one_cell_in_this_process(base, tmp_path, monkeypatch, capsys):
     stepped, step = [], ProtoNet.step
-    monkeypatch.setattr(ProtoNet, "step", lambda method, number: (stepped.append(number), step(method, number)))
-    document = {"train": {"tasks": ["nli-en"], "steps": 2}, "axes": {"method": ["reptile", "protonet"]}}
-    config = write_config(tmp_path / "g.yaml", base | document | {"parallel": {"ranks": 4, "shards": 2}})
+    monkeypatch.setattr(
+        ProtoNet, "step", lambda method, number: (stepped.append(number), step(method, number))
+    )
+    document = {
+        "train": {"tasks": ["nli-en"], "steps": 2},
+        "axes": {"method": ["reptile", "protonet"]},
+    }
+    config = write_config(
+        tmp_path / "g.yaml", base | document | {"parallel": {"ranks": 4, "shards": 2}}
+    )
     app(["debug", str(config), "--only=method=protonet", "--json"], standalone_mode=False)
     assert stepped == [0, 1]
-    assert Path(json.loads(capsys.readouterr().out)["stages"][0]["dir"]).is_relative_to(Path(base["out"], "debug"))
+    assert Path(json.loads(capsys.readouterr().out)["stages"][0]["dir"]).is_relative_to(
+        Path(base["out"], "debug")
+    )
 
 
 def test_doctor_checks_ranks_and_names_what_is_wrong(base, tmp_path):
-    config = write_config(tmp_path / "run.yaml", base | {"tasks": {"nli-fa": {"train": "gone.tsv"}}, "finetune": {}})
+    config = write_config(
+        tmp_path / "run.yaml", base | {"tasks": {"nli-fa": {"train": "gone.tsv"}}, "finetune": {}}
+    )
     done = cli("doctor", config, "--json", check=False)
     checks = {check["check"]: check for check in json.loads(done.stdout)["checks"]}
-    assert (done.returncode, [name for name, check in checks.items() if not check["ok"]]) == (1, ["data"])
+    assert (done.returncode, [name for name, check in checks.items() if not check["ok"]]) == (
+        1,
+        ["data"],
+    )
     assert "gone.tsv: no such file" in checks["data"]["detail"]
     assert checks["collectives"]["detail"].startswith("2 rank(s)")

@@ -32,7 +32,9 @@ def test_imports_point_one_way():
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 names = [f"{prefix}{alias.name}".split(".") for alias in node.names]
                 used = {name[1] for name in names if name[0] == "metalearn" and name[1:]}
-                upward += [f"{path.name} imports {name}" for name in used if HEIGHT[name] > HEIGHT[own]]
+                upward += [
+                    f"{path.name} imports {name}" for name in used if HEIGHT[name] > HEIGHT[own]
+                ]
     assert not upward
 
 
@@ -51,7 +53,11 @@ def test_every_lazy_import_resolves():
     """A misspelt one would otherwise fail only when its line is reached."""
     for path in (ROOT / "metalearn").rglob("*.py"):
         for node in ast.parse(path.read_bytes()).body:
-            if isinstance(node, ast.ImportFrom) and node.is_lazy and not node.module.startswith("deepspeed"):
+            if (
+                isinstance(node, ast.ImportFrom)
+                and node.is_lazy
+                and not node.module.startswith("deepspeed")
+            ):
                 module = __import__(node.module, fromlist=[alias.name for alias in node.names])
                 assert all(hasattr(module, alias.name) for alias in node.names), (path, node.lineno)
 

@@ -14,13 +14,13 @@ from metalearn.engine import memory
 from metalearn.engine.learner import Learner
 from metalearn.engine.world import joined_world
 from metalearn.errors import UserError
-from metalearn.experiments.prepare import Preparer
-from metalearn.experiments.recipe import recipes
-from metalearn.experiments.training import assemble
 from metalearn.model import bucketed, graphs, packed, varlen
-from metalearn.model.attention import positions_in_sequence
+from metalearn.model.kernels.attention import positions_in_sequence
+from metalearn.model.loading import load_model
 from metalearn.model.network import Network
-from metalearn.model.stock import load_stock
+from metalearn.runs.prepare import Preparer
+from metalearn.training.assemble import assemble
+from metalearn.training.recipe import recipes
 from tests.helpers import AUXILIARY, OPTIMISER, assert_same_weights, metrics, weights
 from tests.test_model import LABELS, SEQUENCES
 from tests.test_model import packed as batch_of
@@ -30,19 +30,29 @@ DEVICE = "cuda" if GPU else "cpu"
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 METHODS = {
     "supervised": {"tasks": ["drop-en", "nli-en", "qa-fa"], "batch_size": 7},
-    "reptile": {"tasks": ["drop-en", "nli-en", "qa-fa"], "method": "reptile", "shot": 2, "temperature": 99},
+    "reptile": {
+        "tasks": ["drop-en", "nli-en", "qa-fa"],
+        "method": "reptile",
+        "shot": 2,
+        "temperature": 99,
+    },
     "protonet": {"tasks": AUXILIARY, "method": "protonet", "shot": 2},
 }
 
 
 def settings_for(base, method):
     train = OPTIMISER | METHODS[method] | {"steps": 3, "reasoning_lr_factor": 1}
-    return base | {"train": train, "drop_max_length": 64, "max_rows": {"dev": 8, "test": 8, "train": 60}}
+    return base | {
+        "train": train,
+        "drop_max_length": 64,
+        "max_rows": {"dev": 8, "test": 8, "train": 60},
+    }
 
 
 def assert_no_difference(settings, changes, tolerance):
     expected, actual = (
-        metalearn.run(settings | one)["stages"][0] for one in ({}, changes | {"out": settings["out"] + "2"})
+        metalearn.run(settings | one)["stages"][0]
+        for one in ({}, changes | {"out": settings["out"] + "2"})
     )
     assert actual["name"] == expected["name"]
     assert_same_weights(weights(actual), weights(expected), tolerance)
@@ -55,14 +65,17 @@ def assert_no_difference(settings, changes, tolerance):
 def test_accumulation_changes_nothing(base, method, monkeypatch):
     sizes, forward = [], Learner.forward
     monkeypatch.setattr(
-        Learner, "forward", lambda self, examples, *at: sizes.append(len(examples)) or forward(self, examples, *at)
+        Learner,
+        "forward",
+        lambda self, examples, *at: sizes.append(len(examples)) or forward(self, examples, *at),
     )
     assert_no_difference(settings_for(base, method), {"memory": {"micro_batches": 3}}, 1e-5)
     assert sizes[0] >= 4 and max(sizes[len(sizes) // 4 :]) <= 3
 
 
 @pytest.mark.parametrize(
-    ("method", "model_type"), [("reptile", "bert"), ("protonet", "xlm-roberta"), ("protonet", "electra")]
+    ("method", "model_type"),
+    [("reptile", "bert"), ("protonet", "xlm-roberta"), ("protonet", "electra")],
 )
 def test_recomputation_changes_nothing_even_with_dropout(base, tiny, method, model_type):
     settings = settings_for(base, method) | {"model": str(tiny(model_type)), "dropout": 0.1}
@@ -81,11 +94,18 @@ def method_of():
 
 
 @pytest.mark.parametrize("model_type", ["xlm-roberta", "electra"])
-def test_recomputation_starts_by_itself_and_keeps_far_less(base, tiny, method_of, monkeypatch, model_type):
+def test_recomputation_starts_by_itself_and_keeps_far_less(
+    base, tiny, method_of, monkeypatch, model_type
+):
     def bytes_kept(share_of_memory):
         monkeypatch.setattr(memory, "_SHARE_OF_MEMORY", share_of_memory)
-        method, kept = method_of(settings_for(base, "protonet") | {"model": str(tiny(model_type))}), []
-        with torch.autograd.graph.saved_tensors_hooks(lambda one: kept.append(one.nbytes) or one, lambda one: one):
+        method, kept = (
+            method_of(settings_for(base, "protonet") | {"model": str(tiny(model_type))}),
+            [],
+        )
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda one: kept.append(one.nbytes) or one, lambda one: one
+        ):
             method.learner.forward(np.arange(60), 0)
         return sum(kept)
 
@@ -113,7 +133,8 @@ class NoReading(TorchFunctionMode):
         if function.__name__ in ("__getitem__", "__setitem__"):
             indexes = arguments[1] if isinstance(arguments[1], tuple) else [arguments[1]]
             assert not any(
-                isinstance(one, np.ndarray | list) or getattr(one, "dtype", 0) == torch.bool for one in indexes
+                isinstance(one, np.ndarray | list) or getattr(one, "dtype", 0) == torch.bool
+                for one in indexes
             )
         return function(*arguments, **options or {})
 
@@ -173,7 +194,7 @@ def test_training_through_graphs_changes_nothing(base, exact_attention, method):
 
 
 def network_with(tiny, kernels, dtype=torch.float32, dropout=0.0):
-    network = Network(load_stock(tiny(), LABELS, dropout, seed=0, heads=["span"]), np.arange(31))
+    network = Network(load_model(tiny(), LABELS, dropout, seed=0, heads=["span"]), np.arange(31))
     network.kernels = kernels
     return network.to(DEVICE, dtype).train()
 
@@ -184,9 +205,13 @@ def random_batch(random, lengths):
 
 def outputs_and_gradients(network, head, *batches):
     outputs = [network(batch, head) for batch in batches]
-    loss = sum(embeddings.square().mean() + logits.clamp(min=-9).mean() for embeddings, logits in outputs)
+    loss = sum(
+        embeddings.square().mean() + logits.clamp(min=-9).mean() for embeddings, logits in outputs
+    )
     gradients = torch.autograd.grad(loss, list(network.parameters()), materialize_grads=True)
-    return [logits for _, logits in outputs], torch.cat([gradient.flatten() for gradient in gradients]).float()
+    return [logits for _, logits in outputs], torch.cat(
+        [gradient.flatten() for gradient in gradients]
+    ).float()
 
 
 @pytest.mark.parametrize(
@@ -194,7 +219,9 @@ def outputs_and_gradients(network, head, *batches):
     [("varlen", "float32"), ("compiled", "float32")]
     + [("graphs", "float32"), ("varlen", "bfloat16"), ("graphs", "bfloat16")] * GPU,
 )
-def test_other_kernels_give_the_packed_outputs_and_gradients(tiny, monkeypatch, request, kernels, dtype):
+def test_other_kernels_give_the_packed_outputs_and_gradients(
+    tiny, monkeypatch, request, kernels, dtype
+):
     if dtype == "float32":
         request.getfixturevalue("exact_attention")
     if not GPU:
@@ -202,7 +229,11 @@ def test_other_kernels_give_the_packed_outputs_and_gradients(tiny, monkeypatch, 
         monkeypatch.setattr(bucketed, "_compiled", lambda: whole_graph)
     ours, theirs = network_with(tiny, kernels, getattr(torch, dtype)), network_with(tiny, "packed")
     random, tolerance = np.random.default_rng(0), 1e-4 if dtype == "float32" else 0.1
-    shapes = [[30, 3, 19, 9], [9, 19, 3, 30], *[[200, 1, 140], [20, 10, 14, 15]] * (kernels != "compiled")]
+    shapes = [
+        [30, 3, 19, 9],
+        [9, 19, 3, 30],
+        *[[200, 1, 140], [20, 10, 14, 15]] * (kernels != "compiled"),
+    ]
     for lengths, head in itertools.product(shapes, ("classifier", "span")):
         batch = random_batch(random, lengths)
         results = (outputs_and_gradients(network, head, batch) for network in (ours, theirs))
@@ -214,13 +245,22 @@ def test_other_kernels_give_the_packed_outputs_and_gradients(tiny, monkeypatch, 
 def test_filling_a_batch_up_for_a_graph_changes_nothing(tiny, sequences):
     network, batch = network_with(tiny, "packed"), batch_of(sequences)
     filled = graphs.filled_up(batch, 1)
-    assert len(filled.ids) == filled.lengths.sum() and len(filled.ids) % 64 == 0 and filled.lengths.min() > 0
-    torch.testing.assert_close(network(filled)[1][: len(sequences)], network(batch)[1], atol=1e-5, rtol=0)
+    assert (
+        len(filled.ids) == filled.lengths.sum()
+        and len(filled.ids) % 64 == 0
+        and filled.lengths.min() > 0
+    )
+    torch.testing.assert_close(
+        network(filled)[1][: len(sequences)], network(batch)[1], atol=1e-5, rtol=0
+    )
 
 
 @needs_gpu
 def test_two_passes_before_one_backward_do_not_share_a_graph(tiny, exact_attention):
-    random, networks = np.random.default_rng(0), [network_with(tiny, kernels) for kernels in ("graphs", "packed")]
+    random, networks = (
+        np.random.default_rng(0),
+        [network_with(tiny, kernels) for kernels in ("graphs", "packed")],
+    )
     batches = [random_batch(random, lengths) for lengths in ([9, 20], [20, 9], [90, 20])]
     networks[0](batches[0])  # and one that is dropped holds none back
     assert not networks[0]._graphed.awaiting_backward
@@ -242,7 +282,9 @@ def test_dropout_in_a_graph_follows_the_seed_alone(tiny, monkeypatch):
     with_no_room = network_with(tiny, "graphs", dtype, dropout=0.3)
     torch.testing.assert_close(replayed, at_capture)
     torch.testing.assert_close(seeded(with_no_room, 1), at_capture)
-    assert not with_no_room._graphed._captures and not torch.allclose(other[1], at_capture[1], atol=0.01)
+    assert not with_no_room._graphed._captures and not torch.allclose(
+        other[1], at_capture[1], atol=0.01
+    )
 
 
 @needs_gpu
@@ -251,23 +293,33 @@ def test_attention_drops_at_its_rate_and_its_gradient_has_the_same_mask(first_on
     """With equal scores and one-hot values, the context is the mask. The gradient then shows the mask too."""
     lengths = np.array([64, 7, 50, 33] * 8)
     attend = varlen.plan_varlen(lengths, 4, torch.device(DEVICE))[first_only]
-    value = torch.eye(64).to(DEVICE, torch.bfloat16)[positions_in_sequence(lengths)].repeat(1, 4).requires_grad_()
+    value = (
+        torch.eye(64)
+        .to(DEVICE, torch.bfloat16)[positions_in_sequence(lengths)]
+        .repeat(1, 4)
+        .requires_grad_()
+    )
     query = torch.zeros_like(value[: len(lengths) if first_only else None])
     context = attend(query, torch.zeros_like(value), value, torch.nn.Dropout(0.25))
     queries = np.ones_like(lengths) if first_only else lengths
     assert (context > 0).sum().item() / (4 * queries @ lengths) == pytest.approx(0.75, abs=0.03)
     (gradient,) = torch.autograd.grad(context.sum(), value)
-    by_sequence = zip(context.split(queries.tolist()), gradient.split(lengths.tolist()), strict=True)
+    by_sequence = zip(
+        context.split(queries.tolist()), gradient.split(lengths.tolist()), strict=True
+    )
     for weights_used, weights_in_gradient in by_sequence:
         expected = weights_used.float().sum(0).view(4, 64)[:, : len(weights_in_gradient)]
-        torch.testing.assert_close(weights_in_gradient[:, ::64].T.float(), expected, atol=0, rtol=0.02)
+        torch.testing.assert_close(
+            weights_in_gradient[:, ::64].T.float(), expected, atol=0, rtol=0.02
+        )
 
 
 def test_the_call_to_flash_attention_fits_its_schema_and_has_a_gradient():
     plans = varlen.plan_varlen(np.array([5, 2, 9]), 4, torch.device("meta"))
     for attend, queries in zip(plans, (16, 3), strict=True):
         query, key = (
-            torch.empty(n, 64, device="meta", dtype=torch.bfloat16, requires_grad=True) for n in (queries, 16)
+            torch.empty(n, 64, device="meta", dtype=torch.bfloat16, requires_grad=True)
+            for n in (queries, 16)
         )
         context = attend(query, key, key, torch.nn.Dropout(0.1))
         assert context.shape == query.shape and context.grad_fn is not None
@@ -291,9 +343,19 @@ def test_kernels_that_cannot_work_are_refused(base, method_of, method, changes, 
         method_of(base | changes | {"train": {"method": method, "tasks": ["nli-en"]}})
 
 
-@pytest.mark.skipif(GPU or not torch.cpu.get_capabilities().get("avx512_bf16"), reason="needs a CPU with bf16")
+@pytest.mark.skipif(
+    GPU or not torch.cpu.get_capabilities().get("avx512_bf16"), reason="needs a CPU with bf16"
+)
 def test_prepacked_scoring_gives_what_the_plain_modules_give(tiny):
-    network, batch = Network(load_stock(tiny(), LABELS, 0.0, seed=0)).eval(), batch_of([[0, 5, 6, 7, 2], [0, 9, 2]])
-    prepacked = network.skeleton().with_weights(network.weights(), torch.bfloat16, torch.device("cpu"))
-    assert not any(isinstance(module, torch.nn.Linear) for module in prepacked.stock.base_model.encoder.modules())
+    network, batch = (
+        Network(load_model(tiny(), LABELS, 0.0, seed=0)).eval(),
+        batch_of([[0, 5, 6, 7, 2], [0, 9, 2]]),
+    )
+    prepacked = network.skeleton().with_weights(
+        network.weights(), torch.bfloat16, torch.device("cpu")
+    )
+    assert not any(
+        isinstance(module, torch.nn.Linear)
+        for module in prepacked.hf_model.base_model.encoder.modules()
+    )
     torch.testing.assert_close(prepacked(batch), network(batch), atol=0.05, rtol=0)

@@ -29,36 +29,81 @@ pytestmark = pytest.mark.xdist_group("layouts")
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 COMMON = OPTIMISER | {"tasks": AUXILIARY, "steps": 3, "weight_decay": 0.3, "clip": 2.0}
-REPTILE = COMMON | {"method": "reptile", "shot": 2, "inner_steps": 2, "adam_state": "reset", "outer_momentum": 0}
+REPTILE = COMMON | {
+    "method": "reptile",
+    "shot": 2,
+    "inner_steps": 2,
+    "adam_state": "reset",
+    "outer_momentum": 0,
+}
 EXPERIMENTS = {
     "supervised": {"train": COMMON | {"batch_size": 7, "eval_every": 1}},
     "fewer examples than ranks": {"train": COMMON | {"batch_size": 1}},
-    "protonet": {"train": COMMON | {"method": "protonet", "shot": 1, "queries": 1, "predict": "prototypes"}},
+    "protonet": {
+        "train": COMMON | {"method": "protonet", "shot": 1, "queries": 1, "predict": "prototypes"}
+    },
     "smallest episode": {
-        "train": COMMON | {"method": "protonet", "tasks": ["nli-en"], "shot": 1, "queries": 1, "way": 2}
+        "train": COMMON
+        | {"method": "protonet", "tasks": ["nli-en"], "shot": 1, "queries": 1, "way": 2}
     },
     "serial": {"train": REPTILE | {"update": "serial"}},
     "reptile": {"train": REPTILE, "finetune": OPTIMISER | {"steps": 2, "batch_size": 6}},
     "queue of 5": {
         "train": REPTILE
-        | {"queue": 5, "adam_state": "keep", "outer_momentum": 0.5, "adam_beta1": 0.4, "ema_decay": 0.6}
+        | {
+            "queue": 5,
+            "adam_state": "keep",
+            "outer_momentum": 0.5,
+            "adam_beta1": 0.4,
+            "ema_decay": 0.6,
+        }
     },
     "queue of 1": {"train": REPTILE | {"queue": 1}},
-    "with QA": {"train": REPTILE | {"tasks": ["nli-en", "qa-fa"], "shot": 1, "temperature": 9, "adam_state": "keep"}},
-    "multi-task": {"train": COMMON | {"tasks": ["nli-en", "qa-fa"], "steps": 6}, "max_rows": {"train": 40, "dev": 20}},
+    "with QA": {
+        "train": REPTILE
+        | {"tasks": ["nli-en", "qa-fa"], "shot": 1, "temperature": 9, "adam_state": "keep"}
+    },
+    "multi-task": {
+        "train": COMMON | {"tasks": ["nli-en", "qa-fa"], "steps": 6},
+        "max_rows": {"train": 40, "dev": 20},
+    },
     "with DROP": {
-        "train": REPTILE | {"tasks": ["drop-en", "nli-en", "qa-fa"], "shot": 1, "temperature": 9, "steps": 2},
+        "train": REPTILE
+        | {"tasks": ["drop-en", "nli-en", "qa-fa"], "shot": 1, "temperature": 9, "steps": 2},
         "drop_max_length": 64,
     },
-    "small memory": {"train": REPTILE | {"steps": 2}, "memory": {"micro_batches": 3, "recompute": True}},
+    "small memory": {
+        "train": REPTILE | {"steps": 2},
+        "memory": {"micro_batches": 3, "recompute": True},
+    },
     "frozen": {
-        "train": COMMON | {"batch_size": 7, "eval_every": 1, "frozen_layers": 1, "layer_decay": 0.5, "ema_decay": 0.6}
+        "train": COMMON
+        | {
+            "batch_size": 7,
+            "eval_every": 1,
+            "frozen_layers": 1,
+            "layer_decay": 0.5,
+            "ema_decay": 0.6,
+        }
     },
-    "DReCa": {"train": COMMON | {"method": "protonet", "tasks": ["nli-en"], "shot": 2, "dreca": True}},
+    "DReCa": {
+        "train": COMMON | {"method": "protonet", "tasks": ["nli-en"], "shot": 2, "dreca": True}
+    },
     "MAML": {
-        "train": COMMON | {"method": "maml", "tasks": ["nli-en", "qa-fa"], "shot": 1, "queries": 1, "inner_lr": 0.05}
+        "train": COMMON
+        | {
+            "method": "maml",
+            "tasks": ["nli-en", "qa-fa"],
+            "shot": 1,
+            "queries": 1,
+            "inner_lr": 0.05,
+        }
     },
-    "bf16": {"precision": "bf16", "kernels": "auto", "train": REPTILE | {"outer_schedule": "constant"}},
+    "bf16": {
+        "precision": "bf16",
+        "kernels": "auto",
+        "train": REPTILE | {"outer_schedule": "constant"},
+    },
     "bf16, tiny steps": {"precision": "bf16", "train": REPTILE | {"lr": 1e-6}},
 }
 EXTRAS = ("with QA", "with DROP", "multi-task", "small memory", "frozen", "DReCa", "MAML")
@@ -68,7 +113,11 @@ BF16 = [name for name in EXPERIMENTS if name.startswith("bf16")]
 FP32_CASES = [
     *((name, ranks, 1, 2) for name in FP32 for ranks in (2, 3, 4)),
     *((name, 4, 2, zero) for name in ("reptile", "queue of 5", "queue of 1") for zero in (1, 2, 3)),
-    *((name, 3, 3, zero) for name in ("supervised", "protonet", "serial", "reptile") for zero in (1, 3)),
+    *(
+        (name, 3, 3, zero)
+        for name in ("supervised", "protonet", "serial", "reptile")
+        for zero in (1, 3)
+    ),
     *(("with QA", 4, 2, zero) for zero in (1, 2, 3)),
     *(("small memory", 4, 2, zero) for zero in (1, 2, 3)),
     *(("with DROP", 4, 2, zero) for zero in (2, 3)),
@@ -101,16 +150,24 @@ class Runs:
 
     def published(self, name, out):
         folders = [self.folder / out / stage["name"] for stage in self.alone(name)]
-        return [json.loads((folder / "result.json").read_text()) | {"dir": folder} for folder in folders]
+        return [
+            json.loads((folder / "result.json").read_text()) | {"dir": folder} for folder in folders
+        ]
 
     @functools.cache  # noqa: B019
     def run_world(self, ranks):
         cases = [case for case in FP32_CASES + BF16_CASES if case[1] == ranks]
-        todo = [self.settings(name, f"{ranks}-{shards}-{zero}", shards, zero) for name, _, shards, zero in cases]
+        todo = [
+            self.settings(name, f"{ranks}-{shards}-{zero}", shards, zero)
+            for name, _, shards, zero in cases
+        ]
         if ranks == 2:
             todo += [self.settings(name, "saved", checkpoint={"steps": 2}) for name in RESUMED]
         if ranks == 4:
-            todo += [self.settings(name, self.copy_of_checkpoints("resumed on 4"), 2, 3) for name in RESUMED]
+            todo += [
+                self.settings(name, self.copy_of_checkpoints("resumed on 4"), 2, 3)
+                for name in RESUMED
+            ]
         plan = write_config(self.folder / f"{ranks}.json", todo)
         done = subprocess.run(
             [*TORCHRUN, f"--nproc-per-node={ranks}", "-m", "tests.many_runs", plan],
@@ -140,9 +197,14 @@ def assert_same_stage(actual, expected):
     assert actual["scores"] == expected["scores"]
     for ours, theirs in zip(metrics(actual), metrics(expected), strict=True):
         assert ours == pytest.approx(theirs, abs=2e-5)
-    predictions = [json_lines(Path(stage["dir"], "predictions/nli-fa.test.jsonl")) for stage in (actual, expected)]
+    predictions = [
+        json_lines(Path(stage["dir"], "predictions/nli-fa.test.jsonl"))
+        for stage in (actual, expected)
+    ]
     assert [record["row"] for record in predictions[0]] == list(range(1, 151))
-    assert [record["prediction"] for record in predictions[0]] == [record["prediction"] for record in predictions[1]]
+    assert [record["prediction"] for record in predictions[0]] == [
+        record["prediction"] for record in predictions[1]
+    ]
 
 
 @pytest.mark.parametrize(("name", "ranks", "shards", "zero"), FP32_CASES)
@@ -152,7 +214,9 @@ def test_layout_gives_what_one_process_gives(runs, name, ranks, shards, zero):
         assert_same_stage(actual, expected)
     (start,) = starts(stages[0])
     dealt = stages[0]["method"] in ("reptile", "maml") and name != "serial"
-    assert (start["groups"], start["shards"]) == ((ranks // shards, shards) if dealt else (1, ranks))
+    assert (start["groups"], start["shards"]) == (
+        (ranks // shards, shards) if dealt else (1, ranks)
+    )
     assert start["engine"] == ("PlainEngine" if start["shards"] == 1 else "ZeroEngine")
 
 
@@ -160,14 +224,19 @@ def relative_error_of_update(runs, name, stage):
     """How far the stage's change in weights is from fp32's, as a share of that change."""
     start = weights(runs.alone(name, train=COMMON | {"steps": 0})[0])
     exact, actual = weights(runs.alone(name, precision="fp32")[0]), weights(stage)
-    error, change = (torch.cat([(other[key] - exact[key]).flatten() for key in exact]) for other in (actual, start))
+    error, change = (
+        torch.cat([(other[key] - exact[key]).flatten() for key in exact])
+        for other in (actual, start)
+    )
     return float(error.norm() / change.norm())
 
 
 BF16_TOLERANCE = 0.2
 
 
-@pytest.mark.parametrize(("name", "ranks", "shards", "zero"), [*BF16_CASES, *((name, 1, 1, 2) for name in BF16)])
+@pytest.mark.parametrize(
+    ("name", "ranks", "shards", "zero"), [*BF16_CASES, *((name, 1, 1, 2) for name in BF16)]
+)
 def test_bf16_follows_fp32(runs, name, ranks, shards, zero):
     """The tiny steps are far below bf16's resolution, so only exact fp32 master weights can take them."""
     (stage,) = runs.alone(name) if ranks == 1 else runs.on_ranks(name, ranks, shards, zero)
@@ -200,7 +269,10 @@ def test_a_checkpoint_from_two_ranks_resumes_on(runs, name, ranks):
     else:
         runs.run_world(4)
     (stage,) = runs.published(name, out)
-    assert [(start["step"], start["groups"] * start["shards"]) for start in starts(stage)] == [(0, 2), (2, ranks)]
+    assert [(start["step"], start["groups"] * start["shards"]) for start in starts(stage)] == [
+        (0, 2),
+        (2, ranks),
+    ]
     assert_same_stage(stage, runs.alone(name)[0])
 
 

@@ -20,15 +20,23 @@ CASES = {
     "supervised": {"method": "supervised", "batch_size": 7},
     "reptile": REPTILE | {"steps": 4},  # the last of them is in the late fall
     "reptile as in the paper": REPTILE
-    | {"way": 2, "adam_state": "reset", "outer_lr": 1, "outer_momentum": 0, "outer_schedule": "linear"},
+    | {
+        "way": 2,
+        "adam_state": "reset",
+        "outer_lr": 1,
+        "outer_momentum": 0,
+        "outer_schedule": "linear",
+    },
     "reptile with momentum": REPTILE
     | {"outer_momentum": 0.7, "outer_lr": 0.6, "outer_schedule": "constant", "adam_beta1": 0.4},
     "reptile with all of Adam kept": REPTILE | {"adam_state": "keep"},
     "reptile serial": REPTILE | {"update": "serial"},
     "reptile serial, Adam reset": REPTILE | {"update": "serial", "adam_state": "reset"},
     "protonet": PROTONET,
-    "protonet, target in the queries": PROTONET | {"query_tasks": ["nli-fa"], "dce_weight": 0.5, "ce_weight": 2},
-    "protonet 2-way, one language": PROTONET | {"way": 2, "episodes": "single", "distance_scale": 0.3},
+    "protonet, target in the queries": PROTONET
+    | {"query_tasks": ["nli-fa"], "dce_weight": 0.5, "ce_weight": 2},
+    "protonet 2-way, one language": PROTONET
+    | {"way": 2, "episodes": "single", "distance_scale": 0.3},
 }
 
 
@@ -37,7 +45,9 @@ def seen(monkeypatch):
     """What the product drew, and each step's loss and unclipped gradients."""
     seen = {"batches": [], "losses": [], "gradients": []}
     forward, step, gradients_of = Learner.forward, PlainEngine.step, plain._gradients
-    monkeypatch.setattr(plain, "_CHUNK", {"cpu": 768, "cuda": 768})  # so that parameters straddle chunks
+    monkeypatch.setattr(
+        plain, "_CHUNK", {"cpu": 768, "cuda": 768}
+    )  # so that parameters straddle chunks
 
     def recording_forward(learner, examples, *position):
         seen["batches"].append(examples.tolist())
@@ -45,12 +55,14 @@ def seen(monkeypatch):
 
     def recording_step(engine, loss, *arguments):
         seen["losses"].append(loss.item())
-        seen["tokens"] = getattr(engine.network.stock.get_input_embeddings(), "tokens", None)
+        seen["tokens"] = getattr(engine.network.hf_model.get_input_embeddings(), "tokens", None)
         step(engine, loss, *arguments)
 
     def recording_gradients(*arguments):
         gradients = gradients_of(*arguments)
-        seen["gradients"].append({name: gradient.cpu().clone() for name, gradient in gradients.items()})
+        seen["gradients"].append(
+            {name: gradient.cpu().clone() for name, gradient in gradients.items()}
+        )
         return gradients
 
     monkeypatch.setattr(Learner, "forward", recording_forward)
@@ -71,7 +83,9 @@ def check_against_reference(base, settings, seen):
 
     assert seen["losses"] == pytest.approx(reference.losses, abs=2e-5)
     logged = [record["loss"] for record in metrics(trained)]
-    assert logged == pytest.approx(np.reshape(reference.losses, (settings["steps"], -1)).mean(1), abs=2e-5)
+    assert logged == pytest.approx(
+        np.reshape(reference.losses, (settings["steps"], -1)).mean(1), abs=2e-5
+    )
     (table,) = (name for name in weights(start) if "word_embeddings" in name)
     for actual, expected in zip(seen["gradients"], reference.gradients, strict=True):
         if table in actual:
@@ -115,15 +129,20 @@ def test_frozen_layers_and_falling_rates_match_too(base, tiny, seen, case, model
 @pytest.mark.parametrize("method", ["supervised", "maml"])
 def test_frozen_weights_keep_every_bit_in_bf16(base, method):
     start = weights(train(base, steps=0))
-    trained = weights(train(base | {"precision": "bf16"}, method=method, steps=2, frozen_layers=1, **OPTIMISER))
+    trained = weights(
+        train(base | {"precision": "bf16"}, method=method, steps=2, frozen_layers=1, **OPTIMISER)
+    )
     unmoved = {name for name in start if torch.equal(start[name], trained[name])}
     assert unmoved == {name for name in start if ".embeddings." in name or ".layer.0." in name}
 
 
 @pytest.mark.parametrize(
-    "settings", [{"schedule": "constant", "frozen_layers": 1}, REPTILE | {"outer_schedule": "constant"}]
+    "settings",
+    [{"schedule": "constant", "frozen_layers": 1}, REPTILE | {"outer_schedule": "constant"}],
 )
-def test_the_moving_average_is_the_weighted_mean_of_the_steps_and_leaves_training_alone(base, settings):
+def test_the_moving_average_is_the_weighted_mean_of_the_steps_and_leaves_training_alone(
+    base, settings
+):
     settings = settings | OPTIMISER | {"weight_decay": 0.5}
     stages = [train(base, steps=steps, **settings) for steps in (1, 2, 3)]
     averaged = train(base, steps=3, ema_decay=0.5, **settings)
@@ -134,7 +153,9 @@ def test_the_moving_average_is_the_weighted_mean_of_the_steps_and_leaves_trainin
 
 
 def test_more_frozen_layers_than_the_model_has_are_refused(base):
-    with pytest.raises(metalearn.UserError, match=r"train\.frozen_layers is 3, but .* has 2 layers"):
+    with pytest.raises(
+        metalearn.UserError, match=r"train\.frozen_layers is 3, but .* has 2 layers"
+    ):
         train(base, frozen_layers=3)
 
 
@@ -143,7 +164,12 @@ def test_settings_that_change_nothing_are_no_part_of_a_stage(base):
     stage = train(base, steps=0, frozen_layers=None, layer_decay=1, adam_beta1=0.9, ema_decay=0)
     identity = json.loads(Path(stage["dir"], "provenance.json").read_text())["identity"]
     assert "lr" in identity["settings"]
-    assert not identity["settings"].keys() & {"frozen_layers", "layer_decay", "adam_beta1", "ema_decay"}
+    assert not identity["settings"].keys() & {
+        "frozen_layers",
+        "layer_decay",
+        "adam_beta1",
+        "ema_decay",
+    }
 
 
 def test_an_epoch_holds_every_example_once_in_a_new_order(base, seen):
@@ -161,13 +187,17 @@ def test_a_reptile_task_keeps_its_language_and_classes_and_never_repeats_a_pair(
     for task in tasks:
         assert len(set(task.ravel())) == 30
         assert len(set(task.ravel() // 300)) == 1
-        assert all(np.unique(labels[batch], return_counts=True)[1].tolist() == [5, 5] for batch in task)
+        assert all(
+            np.unique(labels[batch], return_counts=True)[1].tolist() == [5, 5] for batch in task
+        )
         assert len(set(labels[task.ravel()])) == 2
     assert {task[0, 0] // 300 for task in tasks} == {0, 1, 2, 3}
 
 
 def test_the_second_scenario_puts_the_target_in_queries_only(base, seen):
-    stage = train(base, method="protonet", tasks=["nli-de", "nli-en"], query_tasks=["nli-fa"], shot=2, steps=3)
+    stage = train(
+        base, method="protonet", tasks=["nli-de", "nli-en"], query_tasks=["nli-fa"], shot=2, steps=3
+    )
     for episode in np.array(seen["batches"]):
         assert len(set(episode)) == len(episode)
         assert np.bincount(episode[:12] // 300).tolist() == [6, 6]
@@ -177,17 +207,28 @@ def test_the_second_scenario_puts_the_target_in_queries_only(base, seen):
 
 def test_prototype_predictions_are_the_nearest_class_mean_and_survive_export(base):
     settings = PROTONET | OPTIMISER | {"tasks": ["nli-en"], "steps": 20, "weight_decay": 0}
-    stage = train(base, **settings, predict="prototypes", prototype_shot=1000, ce_weight=0, distance_scale=2)
-    reference, test_rows = Reference(Path(stage["dir"], "model"), settings), sample_rows("nli-fa", "test")
+    stage = train(
+        base, **settings, predict="prototypes", prototype_shot=1000, ce_weight=0, distance_scale=2
+    )
+    reference, test_rows = (
+        Reference(Path(stage["dir"], "model"), settings),
+        sample_rows("nli-fa", "test"),
+    )
     with torch.no_grad():
         support = reference.embed(encode(reference.tokenizer, reference.rows))
         queries = reference.embed(encode(reference.tokenizer, test_rows))
-    means = torch.stack([support[[row["label"] == label for row in reference.rows]].mean(0) for label in LABELS])
+    means = torch.stack(
+        [support[[row["label"] == label for row in reference.rows]].mean(0) for label in LABELS]
+    )
     nearest = [LABELS[label] for label in torch.cdist(queries, means).argmin(-1)]
     records = json_lines(Path(stage["dir"], "predictions/nli-fa.test.jsonl"))
     predicted = [record["prediction"] for record in records]
-    chances = torch.tensor([[record["probabilities"][label] for label in LABELS] for record in records])
-    torch.testing.assert_close(chances, (-2 * torch.cdist(queries, means) ** 2).softmax(-1), atol=1e-3, rtol=0)
+    chances = torch.tensor(
+        [[record["probabilities"][label] for label in LABELS] for record in records]
+    )
+    torch.testing.assert_close(
+        chances, (-2 * torch.cdist(queries, means) ** 2).softmax(-1), atol=1e-3, rtol=0
+    )
     assert len(set(nearest)) > 1
     assert predicted == nearest == stock_predictions(Path(stage["dir"], "model"), test_rows)
 

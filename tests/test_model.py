@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from metalearn.data.corpus import Batch
 from metalearn.errors import UserError
-from metalearn.model.dropout import Dropout
+from metalearn.model.kernels.dropout import Dropout
+from metalearn.model.loading import load_model
 from metalearn.model.network import Network
 from metalearn.model.pretrained import find_model
-from metalearn.model.stock import load_stock
 from tests.reference import LABELS
 
 # Token 1 is padding, which a text may hold too.
@@ -21,27 +21,31 @@ SEQUENCES = st.lists(st.lists(st.integers(0, 30), min_size=1, max_size=40), min_
 
 
 def test_no_code_is_fetched_from_the_hub(tiny):
-    assert not load_stock(tiny(), LABELS, 0.0, seed=0).use_kernels
+    assert not load_model(tiny(), LABELS, 0.0, seed=0).use_kernels
 
 
 def packed(sequences):
     ids, zeros = np.concatenate(sequences), np.zeros(len(sequences), int)
-    return Batch(ids, np.zeros_like(ids), np.array([len(sequence) for sequence in sequences]), zeros)
+    return Batch(
+        ids, np.zeros_like(ids), np.array([len(sequence) for sequence in sequences]), zeros
+    )
 
 
 @pytest.mark.parametrize("model_type", ["xlm-roberta", "bert"])
-@pytest.mark.parametrize("dropout", [0.0, 1e-9])  # too small to drop anything, it takes the attention with dropout
+@pytest.mark.parametrize(
+    "dropout", [0.0, 1e-9]
+)  # too small to drop anything, it takes the attention with dropout
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(sequences=SEQUENCES)
 def test_a_packed_batch_gives_what_each_sequence_gives_alone(tiny, model_type, dropout, sequences):
-    stock = load_stock(tiny(model_type), LABELS, dropout, seed=0)
-    network = Network(copy.deepcopy(stock), np.arange(31)).train()
+    hf_model = load_model(tiny(model_type), LABELS, dropout, seed=0)
+    network = Network(copy.deepcopy(hf_model), np.arange(31)).train()
     expected = torch.cat([stock(torch.tensor([sequence])).logits for sequence in sequences])
     _, actual = network(packed(sequences))
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
     for logits in (actual, expected):
         logits.square().mean().backward()
-    for ours, theirs in zip(network.parameters(), stock.parameters(), strict=True):
+    for ours, theirs in zip(network.parameters(), hf_model.parameters(), strict=True):
         rows = 31 if ours.shape != theirs.shape else None
         torch.testing.assert_close(ours.grad[:rows], theirs.grad[:rows], atol=2e-5, rtol=1e-4)
 
@@ -64,8 +68,11 @@ def test_dropout_is_unbiased_independent_and_seeded(dtype):
 
 @pytest.mark.parametrize("model_type", ["xlm-roberta", "bert"])
 def test_every_dropout_of_the_stock_model_is_applied_at_the_set_rate(tiny, model_type):
-    network = Network(load_stock(tiny(model_type), LABELS, 0.25, seed=0), np.arange(31)).train()
-    dropouts, called = {module for module in network.modules() if isinstance(module, torch.nn.Dropout)}, set()
+    network = Network(load_model(tiny(model_type), LABELS, 0.25, seed=0), np.arange(31)).train()
+    dropouts, called = (
+        {module for module in network.modules() if isinstance(module, torch.nn.Dropout)},
+        set(),
+    )
     for module in dropouts:
         module.register_forward_hook(lambda module, *_: called.add(module))
     network(packed([[0, 5, 6, 2], [0, 7, 2]]))
@@ -74,11 +81,11 @@ def test_every_dropout_of_the_stock_model_is_applied_at_the_set_rate(tiny, model
 
 
 def test_a_head_with_its_labels_in_another_order_keeps_its_meaning(tiny, tmp_path):
-    original = load_stock(tiny(), ["CONTRADICTION", "ENTAILMENT", "NEUTRAL"], 0.0, seed=0)
+    original = load_model(tiny(), ["CONTRADICTION", "ENTAILMENT", "NEUTRAL"], 0.0, seed=0)
     original.save_pretrained(tmp_path)
     ids = torch.tensor([[0, 9, 8, 2]])
     torch.testing.assert_close(
-        load_stock(tmp_path, LABELS, 0.0, seed=1)(ids).logits, original(ids).logits[:, [1, 2, 0]]
+        load_model(tmp_path, LABELS, 0.0, seed=1)(ids).logits, original(ids).logits[:, [1, 2, 0]]
     )
 
 
@@ -94,4 +101,4 @@ def test_weights_that_do_not_fit_are_not_replaced_by_random_ones(tiny, tmp_path)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": 24}))
     with pytest.raises(UserError, match="do not fit"):
-        load_stock(folder, LABELS, 0.0, seed=0)
+        load_model(folder, LABELS, 0.0, seed=0)

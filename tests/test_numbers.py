@@ -17,19 +17,32 @@ FRAMES = {
     "zh": "他们看到{}只鸟。",
     "fa": "آن‌ها {} پرنده دیدند.",
 }
-MILLION = {"en": " million", "de": " Millionen", "es": " millones", "fr": " millions", "zh": "百万", "fa": " میلیون"}
+MILLION = {
+    "en": " million",
+    "de": " Millionen",
+    "es": " millones",
+    "fr": " millions",
+    "zh": "百万",
+    "fa": " میلیون",
+}
 ENGINES = {language: RbnfEngine.for_language(language) for language in LANGUAGES}
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
-amounts = st.builds(lambda whole, places: Decimal(whole).scaleb(-places), st.integers(0, 10**13), st.integers(0, 3))
+amounts = st.builds(
+    lambda whole, places: Decimal(whole).scaleb(-places), st.integers(0, 10**13), st.integers(0, 3)
+)
 
 
 def written(value, language):
     text = format_decimal(value, locale=language)
-    return text.translate(str.maketrans("0123456789.,", "۰۱۲۳۴۵۶۷۸۹٫٬")) if language == "fa" else text
+    return (
+        text.translate(str.maketrans("0123456789.,", "۰۱۲۳۴۵۶۷۸۹٫٬")) if language == "fa" else text
+    )
 
 
 def read(text, language):
-    return [(text[number.start : number.end], number.value) for number in find_numbers(text, language)]
+    return [
+        (text[number.start : number.end], number.value) for number in find_numbers(text, language)
+    ]
 
 
 @pytest.mark.parametrize("language", LANGUAGES)
@@ -37,7 +50,9 @@ def read(text, language):
 @given(amounts, st.booleans())
 def test_digits_are_read_back_exactly(language, value, in_millions):
     text = written(value, language) + MILLION[language] * in_millions
-    assert read(FRAMES[language].format(text), language) == [(text, value * 10 ** (6 * in_millions))]
+    assert read(FRAMES[language].format(text), language) == [
+        (text, value * 10 ** (6 * in_millions))
+    ]
 
 
 @pytest.mark.parametrize("language", LANGUAGES)
@@ -50,7 +65,13 @@ def test_words_are_read_back_exactly(language, value):
 
 @pytest.mark.parametrize("language", [*LANGUAGES, "id", "ja", "sw", "pt-BR", "unknown", None])
 @seeded
-@given(st.lists(st.sampled_from([*"0179.,-− ٫٬۴\u202f’两零十万亿点第İß", "mil", "million", "one", "و", "هزار", "ein"])))
+@given(
+    st.lists(
+        st.sampled_from(
+            [*"0179.,-− ٫٬۴\u202f’两零十万亿点第İß", "mil", "million", "one", "و", "هزار", "ein"]
+        )
+    )
+)
 def test_any_text_gives_numbers_in_order_and_apart(language, pieces):
     text = "".join(pieces)
     edges = [edge for number in find_numbers(text, language) for edge in (number.start, number.end)]
@@ -67,7 +88,11 @@ def test_any_text_gives_numbers_in_order_and_apart(language, pieces):
             "15.633, 60.9 und 47,3 Millionen am 12.03.2010; ein Hund, 2 Mrd. Euro",
             "15633 60.9 47300000 12 3 2010 2000000000",
         ),
-        ("zh", "4730万，二十一，1亿2000万，一起，5千米，第三节，三四天，百分之二十", "47300000 21 120000000 5 20"),
+        (
+            "zh",
+            "4730万，二十一，1亿2000万，一起，5千米，第三节，三四天，百分之二十",
+            "47300000 21 120000000 5 20",
+        ),
         ("fa", "۴۷٫۳ و بیست و يك، یک روز، ۵ میلیون و ۳۰۰ هزار، دو و سه", "47.3 21 5300000 2 3"),
         ("fr", "1 234,5 km et un chat, quatre-vingt-dix", "1234.5 90"),
         ("es", "2 mil millones y una casa", "2000000000"),
@@ -97,7 +122,8 @@ def test_the_unit_that_a_question_asks_for(language, question, unit):
 
 
 @pytest.mark.parametrize(
-    ("language", "text"), [("en", "47.3 million"), ("zh", "4730万"), ("de", "47.300.000"), ("en", "47.3")]
+    ("language", "text"),
+    [("en", "47.3 million"), ("zh", "4730万"), ("de", "47.300.000"), ("en", "47.3")],
 )
 def test_how_many_million(language, text):
     assert [number.in_unit(10**6) for number in find_numbers(text, language)] == [Decimal("47.3")]

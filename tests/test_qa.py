@@ -59,7 +59,9 @@ def as_lines(key, *answers):
         json.dumps(SQUAD, indent=2),
         as_lines("passage", [[14, "Rome"]], []),
         as_lines("passage", [[11, " Rome"]], []),
-        as_lines("context", {"answer_start": [14], "text": ["Rome"]}, {"answer_start": [], "text": []}),
+        as_lines(
+            "context", {"answer_start": [14], "text": ["Rome"]}, {"answer_start": [], "text": []}
+        ),
     ],
     ids=["SQuAD", "SQuAD indented", "ParsiNLU", "offset astray", "hub"],
 )
@@ -73,7 +75,9 @@ def test_every_layout_gives_the_same_questions(tmp_path, text):
 
 
 def test_bad_questions_are_counted_or_named(tmp_path):
-    skipped = read(tmp_path / "a.jsonl", as_lines("passage", [[0, "Oslo"]], None), kind="qa").skipped
+    skipped = read(
+        tmp_path / "a.jsonl", as_lines("passage", [[0, "Oslo"]], None), kind="qa"
+    ).skipped
     assert skipped == {"whose answer is not in the passage": 1, "without a gold answer": 1}
     with pytest.raises(UserError, match="line 2: answers must be a list"):
         read(tmp_path / "a.jsonl", as_lines("passage", [], ["Rome"]), kind="qa")
@@ -96,7 +100,10 @@ def test_public_files_give_their_published_counts(real_data, name, questions, un
     if not (real_data / name).exists():
         pytest.skip(f"{name} is not in METALEARN_DATA")
     examples = read(real_data / name, kind=kind_of_file(real_data / name)).usable
-    assert (len(examples), sum(not example.gold for example in examples)) == (questions, unanswerable)
+    assert (len(examples), sum(not example.gold for example in examples)) == (
+        questions,
+        unanswerable,
+    )
 
 
 @pytest.mark.parametrize(
@@ -117,18 +124,36 @@ def test_metric(prediction, answers, language, em, f1):
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
-@given(words=st.integers(1, 90), question=st.integers(1, 30), length=st.integers(16, 48), data=st.data())
-def test_windows_cover_the_passage_and_their_targets_decode_to_the_answer(tiny, words, question, length, data):
+@given(
+    words=st.integers(1, 90),
+    question=st.integers(1, 30),
+    length=st.integers(16, 48),
+    data=st.data(),
+)
+def test_windows_cover_the_passage_and_their_targets_decode_to_the_answer(
+    tiny, words, question, length, data
+):
     tokenizer, pieces = AutoTokenizer.from_pretrained(tiny("bert")), [f"w{n}" for n in range(words)]
     first = data.draw(st.integers(0, words - 1))
-    passage, answer = " ".join(pieces), " ".join(pieces[first : first + data.draw(st.integers(1, 3))])
+    passage, answer = (
+        " ".join(pieces),
+        " ".join(pieces[first : first + data.draw(st.integers(1, 3))]),
+    )
     example = Example("who " * question, passage, gold=[(passage.index(answer), answer)], row=1)
-    store = TokenStore.in_memory(QA().encode([example], tokenizer, Lengths(qa_max_length=length, qa_overlap=4)))
+    store = TokenStore.in_memory(
+        QA().encode([example], tokenizer, Lengths(qa_max_length=length, qa_overlap=4))
+    )
     assert store.lengths.max() <= length
-    covered = {passage[slice(*span)] for span in store.arrays["characters"][store.arrays["types"] == 1]}
+    covered = {
+        passage[slice(*span)] for span in store.arrays["characters"][store.arrays["types"] == 1]
+    }
     assert covered - {""} == set(pieces)
-    logits = torch.zeros(len(store), length, 2).scatter_(1, torch.from_numpy(store.targets[:, None, :2]), 9.0)
-    (record,) = QA().decode(QA().summarise(logits, torch.from_numpy(store.targets)).numpy(), store, abstain=True)
+    logits = torch.zeros(len(store), length, 2).scatter_(
+        1, torch.from_numpy(store.targets[:, None, :2]), 9.0
+    )
+    (record,) = QA().decode(
+        QA().summarise(logits, torch.from_numpy(store.targets)).numpy(), store, abstain=True
+    )
     assert record["prediction"] == answer
 
 
@@ -146,15 +171,22 @@ class TwoHeads(Reference):
             return super().fit(optimizer, examples, lr)
         rows = [self.questions[number - len(self.rows)] for number in examples]
         inputs = self.tokenizer(
-            [r["question"] for r in rows], [r["passage"] for r in rows], padding=True, return_tensors="pt"
+            [r["question"] for r in rows],
+            [r["passage"] for r in rows],
+            padding=True,
+            return_tensors="pt",
         )
         spans = torch.zeros(len(rows), 2, dtype=torch.long)
         for n, row in enumerate(rows):
             for start, text in row["answers"]:
-                spans[n] = torch.tensor([inputs.char_to_token(n, at, 1) for at in (start, start + len(text) - 1)])
+                spans[n] = torch.tensor(
+                    [inputs.char_to_token(n, at, 1) for at in (start, start + len(text) - 1)]
+                )
         logits = self.model.qa_outputs(self.model.base_model(**inputs).last_hidden_state)
         return self.update(
-            optimizer, F.cross_entropy(logits.masked_fill(inputs.attention_mask[..., None] == 0, -1e9), spans), lr
+            optimizer,
+            F.cross_entropy(logits.masked_fill(inputs.attention_mask[..., None] == 0, -1e9), spans),
+            lr,
         )
 
 
@@ -162,7 +194,14 @@ class TwoHeads(Reference):
 @pytest.mark.parametrize(
     "method",
     [
-        {"method": "reptile", "shot": 2, "queue": 3, "inner_steps": 2, "adam_state": "keep", "steps": 3},
+        {
+            "method": "reptile",
+            "shot": 2,
+            "queue": 3,
+            "inner_steps": 2,
+            "adam_state": "keep",
+            "steps": 3,
+        },
         {"method": "supervised", "batch_size": 16, "steps": 8},
     ],
     ids=["reptile", "supervised"],
@@ -170,7 +209,10 @@ class TwoHeads(Reference):
 def test_qa_beside_nli_matches_plain_torch(base, tiny, seen, method, model_type):  # noqa: F811
     train = method | OPTIMISER | {"tasks": ["nli-en", "qa-fa"], "weight_decay": 0.5, "clip": 2.0}
     base |= {"model": str(tiny(model_type))}
-    start, trained = (metalearn.run(base | {"train": train | change})["stages"][0] for change in ({"steps": 0}, {}))
+    start, trained = (
+        metalearn.run(base | {"train": train | change})["stages"][0]
+        for change in ({"steps": 0}, {})
+    )
     assert {batch[0] < len(sample_rows("nli-en")) for batch in seen["batches"]} == {True, False}
     reference = TwoHeads(Path(start["dir"], "model"), train)
     getattr(reference, method["method"])(seen["batches"])
@@ -181,9 +223,15 @@ def test_qa_beside_nli_matches_plain_torch(base, tiny, seen, method, model_type)
 
 def test_qa_as_the_target_learns_and_its_export_answers_alike_everywhere(base):
     base |= {"target": "qa-fa", "train": {"tasks": ["nli-en"], "steps": 1}}
-    before, after = metalearn.run(base | {"finetune": {"steps": 60, "lr": 2e-2, "eval_every": 60}})["stages"]
+    before, after = metalearn.run(base | {"finetune": {"steps": 60, "lr": 2e-2, "eval_every": 60}})[
+        "stages"
+    ]
     assert after["scores"]["qa-fa"]["dev"]["n"] == 40
-    assert after["dev_score"] == after["scores"]["qa-fa"]["dev"]["f1"] > before["scores"]["qa-fa"]["dev"]["f1"] + 10
+    assert (
+        after["dev_score"]
+        == after["scores"]["qa-fa"]["dev"]["f1"]
+        > before["scores"]["qa-fa"]["dev"]["f1"] + 10
+    )
 
     folder, dev = Path(after["dir"]), SAMPLE / "fa.qa-dev.jsonl"
     stored = [record["prediction"] for record in json_lines(folder / "predictions/qa-fa.dev.jsonl")]
@@ -193,13 +241,17 @@ def test_qa_as_the_target_learns_and_its_export_answers_alike_everywhere(base):
     assert scores.items() >= after["scores"]["qa-fa"]["dev"].items()
 
     model, tokenizer = (
-        auto.from_pretrained(folder / "model") for auto in (AutoModelForQuestionAnswering, AutoTokenizer)
+        auto.from_pretrained(folder / "model")
+        for auto in (AutoModelForQuestionAnswering, AutoTokenizer)
     )
     for row, record in zip(json_lines(dev), predictor.predict(dev), strict=True):
         inputs = tokenizer(row["question"], row["passage"], return_tensors="pt")
         output, places = model(**inputs), np.flatnonzero(np.array(inputs.sequence_ids()) == 1)
         spans = [(a, b) for a in places for b in places if a <= b]
-        first, last = max(spans, key=lambda span: output.start_logits[0, span[0]] + output.end_logits[0, span[1]])
+        first, last = max(
+            spans, key=lambda span: output.start_logits[0, span[0]] + output.end_logits[0, span[1]]
+        )
         assert (
-            record["prediction"] == row["passage"][inputs.token_to_chars(first).start : inputs.token_to_chars(last).end]
+            record["prediction"]
+            == row["passage"][inputs.token_to_chars(first).start : inputs.token_to_chars(last).end]
         )

@@ -32,7 +32,9 @@ def read(path, content=None, **task):
 
 
 def rows_of(examples):
-    return [[example.first, example.second, NLI.labels[example.gold]] for example in examples.usable]
+    return [
+        [example.first, example.second, NLI.labels[example.gold]] for example in examples.usable
+    ]
 
 
 def numbers_of(examples):
@@ -59,9 +61,14 @@ FORMS = {
     "no header.tsv": as_bare_tsv(ROWS),
     "no header.csv": as_csv(ROWS),
     "bom.csv": "\ufeff" + as_csv([HEADER, *ROWS]),
-    "title and gaps.csv": as_csv([["Our data", "", ""], [], HEADER, ROWS[0], ["", "", ""], *ROWS[1:], []]),
+    "title and gaps.csv": as_csv(
+        [["Our data", "", ""], [], HEADER, ROWS[0], ["", "", ""], *ROWS[1:], []]
+    ),
     "other headers.csv": as_csv(
-        [["id", " Gold Label", "SENTENCE2", "Sentence1 "], *([1, f" {c.upper()} ", b, a] for a, b, c in ROWS)]
+        [
+            ["id", " Gold Label", "SENTENCE2", "Sentence1 "],
+            *([1, f" {c.upper()} ", b, a] for a, b, c in ROWS),
+        ]
     ),
     "packed.tsv.gz": gzip.compress(as_bare_tsv([HEADER, *ROWS]).encode()),
     "lines.json": "\n\n".join(map(json.dumps, OBJECTS)),
@@ -80,7 +87,11 @@ SENTENCES = st.text(" ab\",;\t\n'|\u2028س", min_size=1).map(str.strip).filter(b
 
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(
-    rows=st.lists(st.tuples(SENTENCES, SENTENCES, st.sampled_from(NLI.labels)).map(list), min_size=1, max_size=5),
+    rows=st.lists(
+        st.tuples(SENTENCES, SENTENCES, st.sampled_from(NLI.labels)).map(list),
+        min_size=1,
+        max_size=5,
+    ),
     delimiter=st.sampled_from("\t,;"),
 )
 def test_any_text_survives_a_csv_writer(tmp_path_factory, rows, delimiter):
@@ -94,17 +105,35 @@ def test_bare_quotes_never_merge_rows(tmp_path):
 
 
 def test_skipped_rows_are_counted_and_leave_gaps(tmp_path):
-    rows = [["a", "b", "-"], ["a", "b", "e"], ["a", "b", ""], ["", "b", "n"], ["a", "b", "contradictory"]]
+    rows = [
+        ["a", "b", "-"],
+        ["a", "b", "e"],
+        ["a", "b", ""],
+        ["", "b", "n"],
+        ["a", "b", "contradictory"],
+    ]
     examples = read(tmp_path / "a.tsv", as_bare_tsv([HEADER, *rows]))
-    assert ([row[2] for row in rows_of(examples)], numbers_of(examples)) == (["entailment", "contradiction"], [2, 5])
+    assert ([row[2] for row in rows_of(examples)], numbers_of(examples)) == (
+        ["entailment", "contradiction"],
+        [2, 5],
+    )
     assert examples.skipped == {"without a gold label": 2, "with an empty sentence": 1}
 
 
 def test_stated_columns_and_labels(tmp_path):
     text = "x\ty\tp\th\t0\nx\ty\tp\th\t2.0\nx\ty\tp\th\t-1\n"
-    layout = {"columns": {"premise": 3, "hypothesis": 4, "label": 5}, "labels": "contradiction,entailment,neutral"}
-    assert rows_of(read(tmp_path / "a.tsv", text, **layout)) == [["p", "h", "contradiction"], ["p", "h", "neutral"]]
-    layout = {"columns": {"premise": "Satz", "hypothesis": "Folge"}, "labels": {"ja": "entailment", "?": None}}
+    layout = {
+        "columns": {"premise": 3, "hypothesis": 4, "label": 5},
+        "labels": "contradiction,entailment,neutral",
+    }
+    assert rows_of(read(tmp_path / "a.tsv", text, **layout)) == [
+        ["p", "h", "contradiction"],
+        ["p", "h", "neutral"],
+    ]
+    layout = {
+        "columns": {"premise": "Satz", "hypothesis": "Folge"},
+        "labels": {"ja": "entailment", "?": None},
+    }
     assert rows_of(read(tmp_path / "b.csv", "Folge,Satz,label\nh,p,Ja\nh,p,?\n", **layout)) == [
         ["p", "h", "entailment"]
     ]
@@ -112,9 +141,14 @@ def test_stated_columns_and_labels(tmp_path):
 
 def test_a_file_of_several_languages_gives_the_tasks_own(tmp_path):
     examples = read(
-        tmp_path / "a.tsv", "language\tpremise\thypothesis\tlabel\nen\ta\tb\te\nde\tc\td\tn\n", language="de"
+        tmp_path / "a.tsv",
+        "language\tpremise\thypothesis\tlabel\nen\ta\tb\te\nde\tc\td\tn\n",
+        language="de",
     )
-    assert (rows_of(examples), examples.skipped) == ([["c", "d", "neutral"]], {"in another language": 1})
+    assert (rows_of(examples), examples.skipped) == (
+        [["c", "d", "neutral"]],
+        {"in another language": 1},
+    )
     with pytest.raises(UserError, match="holds the languages de, en, and the task's is fa"):
         read(tmp_path / "a.tsv", language="fa")
 
@@ -127,15 +161,39 @@ def test_parquet(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", 'premise,hypothesis,label\n"two\nlines",b,e\na,b,maybe\n', r"a.csv, line 4: unknown label 'maybe'"),
+        (
+            "a.csv",
+            'premise,hypothesis,label\n"two\nlines",b,e\na,b,maybe\n',
+            r"a.csv, line 4: unknown label 'maybe'",
+        ),
         ("a.csv", "premise,hypothesis,label\na,b,1\n", r"line 2: unknown label '1'.*labels: \["),
-        ("a.csv", "premise,hypothesis,label\na, with comma,b,e\n", "line 2: 4 columns where 3 were expected"),
-        ("a.csv", 'premise,hypothesis,label\na,b,e\n"open,b,c,e\na,b,e\n', "line 3: broken quoting"),
-        ("a.csv", "premise,hypothesis,verdict\na,b,e\n", "no label column among premise, hypothesis, verdict"),
+        (
+            "a.csv",
+            "premise,hypothesis,label\na, with comma,b,e\n",
+            "line 2: 4 columns where 3 were expected",
+        ),
+        (
+            "a.csv",
+            'premise,hypothesis,label\na,b,e\n"open,b,c,e\na,b,e\n',
+            "line 3: broken quoting",
+        ),
+        (
+            "a.csv",
+            "premise,hypothesis,verdict\na,b,e\n",
+            "no label column among premise, hypothesis, verdict",
+        ),
         ("a.csv", "premise,hypothesis,label,label\na,b,e,n\n", "several columns are named 'label'"),
         ("a.tsv", "a\tb\tc\td\te\n", "columns: {premise: 1"),
-        ("a.jsonl", '{"premise": "a", "hypothesis": "b", "label": "e"}\n{"premise": \n', "line 2: not valid JSON"),
-        ("a.jsonl", '{"premise": {"en": "a"}, "hypothesis": "b", "label": "e"}', "line 1: a sentence must be text"),
+        (
+            "a.jsonl",
+            '{"premise": "a", "hypothesis": "b", "label": "e"}\n{"premise": \n',
+            "line 2: not valid JSON",
+        ),
+        (
+            "a.jsonl",
+            '{"premise": {"en": "a"}, "hypothesis": "b", "label": "e"}',
+            "line 1: a sentence must be text",
+        ),
         ("a.csv", "premise,hypothesis,label\né,b,e".encode("cp1252"), "not UTF-8"),
         ("a.csv.gz", b"plain", "cannot read"),
         ("a.parquet", b"plain", "cannot read"),
@@ -178,8 +236,15 @@ def test_public_files_give_their_published_counts(real_data, name):
     examples = read(real_data / name)
     assert (len(examples), examples.skipped.total()) == PUBLIC_COUNTS[name]
     if name == "farstail/Test-word.csv":
-        assert Counter(row[2] for row in rows_of(examples)) == {"entailment": 519, "neutral": 535, "contradiction": 510}
+        assert Counter(row[2] for row in rows_of(examples)) == {
+            "entailment": 519,
+            "neutral": 535,
+            "contradiction": 510,
+        }
         hard = Counter(
-            bias for example in examples.usable for bias, is_hard in example.notes["hard"].items() if is_hard
+            bias
+            for example in examples.usable
+            for bias, is_hard in example.notes["hard"].items()
+            if is_hard
         )
         assert hard == {"hypothesis": 699, "overlap": 681}

@@ -16,18 +16,21 @@ from sklearn.metrics import confusion_matrix
 
 import metalearn
 from metalearn.cli import app
-from metalearn.experiments.folders import StageFolder
-from metalearn.experiments.manifest import CellRecord, Manifest
 from metalearn.report.formats import latex_text
 from metalearn.report.page import write_report
 from metalearn.report.similarity import cosine_hausdorff
 from metalearn.report.statistics import estimate, holm
+from metalearn.runs.folders import StageFolder
+from metalearn.runs.manifest import CellRecord, Manifest
 from tests.helpers import cli, write_config
 from tests.reference import LABELS, Reference, encode, sample_rows
 
 
 def test_analyze_matches_stock_models_scipy_and_scikit_learn(base, capsys):
-    stages = {"train": {"tasks": ["nli-en"], "steps": 5, "lr": 3e-3}, "finetune": {"steps": 10, "lr": 1e-2}}
+    stages = {
+        "train": {"tasks": ["nli-en"], "steps": 5, "lr": 3e-3},
+        "finetune": {"steps": 10, "lr": 1e-2},
+    }
     train, finetune = metalearn.run(base | stages)["stages"]
     app(["analyze", train["dir"], finetune["dir"], "--json"], standalone_mode=False)
     figures = json.loads(capsys.readouterr().out)["figures"]
@@ -35,22 +38,34 @@ def test_analyze_matches_stock_models_scipy_and_scikit_learn(base, capsys):
     assert all(Path(path).read_bytes().startswith(b"\x89PNG") for path in figures.values())
 
     found = json.loads(Path(finetune["dir"], "analysis.json").read_text())
-    before, after = (Reference(Path(stage["dir"], "model"), {"tasks": []}) for stage in (train, finetune))
-    auxiliary, target = (encode(after.tokenizer, sample_rows(task, "dev")) for task in ("nli-en", "nli-fa"))
+    before, after = (
+        Reference(Path(stage["dir"], "model"), {"tasks": []}) for stage in (train, finetune)
+    )
+    auxiliary, target = (
+        encode(after.tokenizer, sample_rows(task, "dev")) for task in ("nli-en", "nli-fa")
+    )
     with torch.no_grad():
         sets = [after.embed(inputs).double().numpy() for inputs in (auxiliary, target)]
-        layers = [one.model(**target, output_hidden_states=True).hidden_states for one in (before, after)]
+        layers = [
+            one.model(**target, output_hidden_states=True).hidden_states for one in (before, after)
+        ]
     distances = cdist(*sets, "cosine")
-    assert found["hausdorff"] == pytest.approx(max(distances.min(0).max(), distances.min(1).max()), abs=1e-5)
+    assert found["hausdorff"] == pytest.approx(
+        max(distances.min(0).max(), distances.min(1).max()), abs=1e-5
+    )
     plane = PCA(2).fit_transform(np.concatenate(sets))
-    np.testing.assert_allclose(np.abs(found["pca"]["nli-en"] + found["pca"]["nli-fa"]), np.abs(plane), atol=1e-3)
+    np.testing.assert_allclose(
+        np.abs(found["pca"]["nli-en"] + found["pca"]["nli-fa"]), np.abs(plane), atol=1e-3
+    )
     for ours, *pair in zip(found["cca"], *layers, strict=True):
         tokens = [states[target.attention_mask == 1].double().numpy() for states in pair]
         spans = [linalg.orth(points - points.mean(0), rcond=1e-5) for points in tokens]
         assert ours == pytest.approx(np.cos(linalg.subspace_angles(*spans)).mean(), abs=1e-3)
     assert found["cca"][-1] < 0.99
     records = StageFolder.find(finetune["dir"]).predictions("nli-fa", "test")
-    expected = confusion_matrix([r["gold"] for r in records], [r["prediction"] for r in records], labels=LABELS)
+    expected = confusion_matrix(
+        [r["gold"] for r in records], [r["prediction"] for r in records], labels=LABELS
+    )
     assert found["confusion"]["counts"] == expected.tolist()
 
 
@@ -67,15 +82,22 @@ def test_hausdorff_works_in_blocks():
 
 
 def test_with_one_seed_a_gain_is_the_paired_t_test():
-    ours, baseline = (np.random.default_rng(0).random((2, 1, 400)) < [[[0.8]], [[0.72]]]).astype(float)
+    ours, baseline = (np.random.default_rng(0).random((2, 1, 400)) < [[[0.8]], [[0.72]]]).astype(
+        float
+    )
     gain, test = estimate(ours, baseline), stats.ttest_rel(ours[0], baseline[0])
-    assert (gain.p, gain.low / 100, gain.high / 100) == pytest.approx((test.pvalue, *test.confidence_interval()))
+    assert (gain.p, gain.low / 100, gain.high / 100) == pytest.approx(
+        (test.pvalue, *test.confidence_interval())
+    )
     assert estimate(ours, ours).p == 1
 
 
 @pytest.mark.parametrize("right", [0, 120, 150])
 def test_a_scores_interval_is_wilsons(right):
-    interval, expected = estimate(np.array([[1.0] * right + [0.0] * (150 - right)])), stats.binomtest(right, 150)
+    interval, expected = (
+        estimate(np.array([[1.0] * right + [0.0] * (150 - right)])),
+        stats.binomtest(right, 150),
+    )
     assert (interval.low / 100, interval.high / 100) == pytest.approx(
         expected.proportion_ci(method="wilson"), abs=0.002
     )
@@ -85,7 +107,9 @@ def test_luck_with_seeds_is_not_called_a_gain():
     random, false_findings = np.random.default_rng(0), 0
     for _ in range(300):
         # Both are 80% accurate on average, and each seed is a few points off.
-        ours, baseline = (random.random((2, 3, 1500)) < random.normal(0.8, 0.03, (2, 3, 1))).astype(float)
+        ours, baseline = (random.random((2, 3, 1500)) < random.normal(0.8, 0.03, (2, 3, 1))).astype(
+            float
+        )
         false_findings += estimate(ours, baseline).p < 0.05
     assert false_findings / 300 < 0.07
 
@@ -102,7 +126,10 @@ def test_the_report_of_a_grid_with_seeds_a_gap_and_awkward_names(base, tmp_path)
     rows = sample_rows("nli-fa", "test")
     with (tmp_path / "test.csv").open("w", encoding="utf-8") as file:
         csv.writer(file).writerows(
-            [[*rows[0], "hard(overlap)"], *([*row.values(), n % 5 == 0] for n, row in enumerate(rows))]
+            [
+                [*rows[0], "hard(overlap)"],
+                *([*row.values(), n % 5 == 0] for n, row in enumerate(rows)),
+            ]
         )
     dev = shutil.copy(Path(__file__).parent.parent / "configs/sample/fa.dev.tsv", tmp_path)
     awkward = "=<script>$x$ 100%"
@@ -110,8 +137,15 @@ def test_the_report_of_a_grid_with_seeds_a_gap_and_awkward_names(base, tmp_path)
         "tasks": {"nli-fa": {"language": "fa", "train": dev, "dev": dev, "test": "test.csv"}},
         "train": {"tasks": ["nli-en"], "steps": 2, "shot": 2},
         "finetune": {"steps": 12, "lr": 1e-2},
-        "axes": {"method": ["supervised", "protonet"], "finetune": ["none", "supervised"], "seed": [0, 1]},
-        "rows": [{"name": awkward, "settings": {"train": None}}, {"name": "later", "settings": {"finetune.lr": 1e-4}}],
+        "axes": {
+            "method": ["supervised", "protonet"],
+            "finetune": ["none", "supervised"],
+            "seed": [0, 1],
+        },
+        "rows": [
+            {"name": awkward, "settings": {"train": None}},
+            {"name": "later", "settings": {"finetune.lr": 1e-4}},
+        ],
     }
     cli("grid", write_config(tmp_path / "g.yaml", base | grid), "--only=row!=later")
     manifest = Manifest.load(Path(base["out"]), "g")
@@ -122,13 +156,23 @@ def test_the_report_of_a_grid_with_seeds_a_gap_and_awkward_names(base, tmp_path)
 
     def right(name):
         (cell,) = (cell for cell in manifest.cells if cell.name == name)
-        seeds = [StageFolder(manifest.out, stage).predictions("nli-fa", "test") for stage in cell.stages]
-        return np.array([[record["gold"] == record["prediction"] for record in records] for records in seeds])
+        seeds = [
+            StageFolder(manifest.out, stage).predictions("nli-fa", "test") for stage in cell.stages
+        ]
+        return np.array(
+            [[record["gold"] == record["prediction"] for record in records] for records in seeds]
+        )
 
     meta, plain = "method=protonet finetune=supervised", "method=supervised finetune=supervised"
-    assert [cells[name]["baseline"] for name in (meta, plain, awkward)] == [plain, f"'{awkward}", ""]
+    assert [cells[name]["baseline"] for name in (meta, plain, awkward)] == [
+        plain,
+        f"'{awkward}",
+        "",
+    ]
     assert cells["method=protonet finetune=none"]["baseline"] == "method=supervised finetune=none"
-    assert float(cells[meta]["gain"]) == pytest.approx(100 * (right(meta).mean() - right(plain).mean()))
+    assert float(cells[meta]["gain"]) == pytest.approx(
+        100 * (right(meta).mean() - right(plain).mean())
+    )
     assert float(cells[meta]["test_sd"]) == pytest.approx(100 * right(meta).mean(1).std(ddof=1))
     (stages,) = (cell.stages for cell in manifest.cells if cell.name == meta)
     on_dev = [StageFolder(manifest.out, stage).result()["dev_score"] for stage in stages]
@@ -144,14 +188,22 @@ def test_the_report_of_a_grid_with_seeds_a_gap_and_awkward_names(base, tmp_path)
     assert any(row["premise"] in html for row in sample_rows("nli-fa", "dev"))
 
 
-@pytest.mark.parametrize(("unseen", "column"), [(True, "zero-shot"), (False, "non-episodic fine-tune")])
+@pytest.mark.parametrize(
+    ("unseen", "column"), [(True, "zero-shot"), (False, "non-episodic fine-tune")]
+)
 def test_a_second_stage_that_never_sees_the_target_is_in_the_zero_shot_column(unseen, column):
     facts = {"finetune": "supervised", "zero_shot": unseen, "target": "nli-fa"}
     assert CellRecord({}, [], facts, None, None, []).ending == column
 
 
 def test_the_whole_paper_grid_runs_and_fills_both_tables(tiny, tmp_path):
-    quick = ["sources=demo", f"model={tiny()}", "train.steps=1", "finetune.steps=1", "max_rows={dev: 9, test: 9}"]
+    quick = [
+        "sources=demo",
+        f"model={tiny()}",
+        "train.steps=1",
+        "finetune.steps=1",
+        "max_rows={dev: 9, test: 9}",
+    ]
     cli("grid", "paper", f"out={tmp_path}", *quick)
     second, third = write_report(Manifest.load(tmp_path, "paper"), analysis_rows=0).scores
     assert second.header[2::2] == ["zero-shot", "non-episodic fine-tune", "target in training"]

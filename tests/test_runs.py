@@ -15,11 +15,11 @@ import metalearn
 from metalearn.config.experiment import load_experiment
 from metalearn.engine.scoring import Scorer
 from metalearn.errors import UserError
-from metalearn.experiments.prepare import Preparer
-from metalearn.experiments.recipe import recipes
 from metalearn.methods import METHODS
 from metalearn.methods.supervised import Supervised
+from metalearn.runs.prepare import Preparer
 from metalearn.tasks.nli import NLI
+from metalearn.training.recipe import recipes
 from tests.helpers import (
     AUXILIARY,
     ROOT,
@@ -34,7 +34,7 @@ from tests.helpers import (
 from tests.reference import LABELS, sample_rows, stock_predictions
 from tests.tiny import SAMPLE
 lazy from metalearn.engine.world import joined_world
-lazy from metalearn.experiments.training import assemble
+lazy from metalearn.training.assemble import assemble
 
 
 @pytest.fixture
@@ -51,7 +51,15 @@ def names(settings, overrides=None):
 @pytest.mark.parametrize(
     ("overrides", "same"),
     [
-        ({"parallel.ranks": 4, "parallel.shards": 2, "out": "elsewhere", "checkpoint.minutes": 1}, [True, True]),
+        (
+            {
+                "parallel.ranks": 4,
+                "parallel.shards": 2,
+                "out": "elsewhere",
+                "checkpoint.minutes": 1,
+            },
+            [True, True],
+        ),
         ({"train.tasks": AUXILIARY[::-1], "train.queue": 4}, [True, True]),
         ({"finetune.lr": 2e-3}, [True, False]),
         ({"train.shot": 3}, [False, False]),
@@ -62,12 +70,16 @@ def names(settings, overrides=None):
     ],
 )
 def test_a_name_changes_with_what_decides_the_result(two_stages, overrides, same):
-    assert [a == b for a, b in zip(names(two_stages), names(two_stages, overrides), strict=True)] == same
+    assert [
+        a == b for a, b in zip(names(two_stages), names(two_stages, overrides), strict=True)
+    ] == same
 
 
 def test_a_name_follows_the_content_of_data_and_model_and_not_their_place(base, tiny, tmp_path):
     def name(model, data):
-        return names(base | {"model": str(model), "tasks": {"nli-fa": {"train": str(data)}}, "finetune": {}})
+        return names(
+            base | {"model": str(model), "tasks": {"nli-fa": {"train": str(data)}}, "finetune": {}}
+        )
 
     original = name(tiny(), SAMPLE / "fa.train.tsv")
     model, data = shutil.copytree(tiny(), tmp_path / "model"), tmp_path / "moved.jsonl"
@@ -83,7 +95,15 @@ def test_a_name_follows_the_content_of_data_and_model_and_not_their_place(base, 
 def test_the_run_folder_is_whole_and_its_config_gives_the_same_stages(two_stages):
     train, finetune = metalearn.run(two_stages)["stages"]
     folder = Path(finetune["dir"])
-    expected = ["config.yaml", "metrics.jsonl", "model", "predictions", "provenance.json", "result.json", "stage.json"]
+    expected = [
+        "config.yaml",
+        "metrics.jsonl",
+        "model",
+        "predictions",
+        "provenance.json",
+        "result.json",
+        "stage.json",
+    ]
     assert sorted(path.name for path in folder.iterdir()) == expected
     assert not list(folder.parent.glob("*.partial"))
     assert finetune["parent"] == train["name"]
@@ -98,9 +118,14 @@ def test_fine_tuning_starts_from_the_trained_model_with_its_head(two_stages):
 
 
 def test_a_target_that_joins_meta_training_is_not_zero_shot(two_stages):
-    (stage,) = metalearn.run(two_stages, {"train.tasks": ["nli-en", "nli-fa"], "finetune": None})["stages"]
+    (stage,) = metalearn.run(two_stages, {"train.tasks": ["nli-en", "nli-fa"], "finetune": None})[
+        "stages"
+    ]
     assert (stage["zero_shot"], stage["chosen_on"]) == (False, ["nli-fa"])
-    disguised = {"tasks.other": {"language": "fa", "train": SAMPLE / "fa.dev.tsv"}, "train.tasks": ["other"]}
+    disguised = {
+        "tasks.other": {"language": "fa", "train": SAMPLE / "fa.dev.tsv"},
+        "train.tasks": ["other"],
+    }
     assert not recipes(load_experiment(two_stages, disguised), "test")[0].zero_shot
 
 
@@ -131,23 +156,34 @@ def test_the_model_that_did_best_on_dev_is_the_one_kept(base, monkeypatch):
     early, late = (record["dev"] for record in metrics(stage) if "dev" in record)
     assert early > late
     assert (stage["best_step"], stage["scores"]["nli-fa"]["dev"]["accuracy"]) == (10, early)
-    assert_same_weights(weights(stage), weights(metalearn.run(base | {"finetune": {"steps": 10}})["stages"][0]))
+    assert_same_weights(
+        weights(stage), weights(metalearn.run(base | {"finetune": {"steps": 10}})["stages"][0])
+    )
 
 
 @pytest.mark.parametrize("model_type", ["xlm-roberta", "bert", "distilbert"])
 def test_stock_transformers_gives_the_same_predictions_from_the_export(base, tiny, model_type):
     changes = {"model": str(tiny(model_type)), "precision": "bf16", "max_length": 16}
-    (stage,) = metalearn.run(base | changes | {"finetune": {"method": "protonet", "steps": 6, "lr": 3e-3}})["stages"]
+    (stage,) = metalearn.run(
+        base | changes | {"finetune": {"method": "protonet", "steps": 6, "lr": 3e-3}}
+    )["stages"]
     rows, model = sample_rows("nli-fa", "test"), Path(stage["dir"], "model")
     records = json_lines(Path(stage["dir"], "predictions/nli-fa.test.jsonl"))
     expected = stock_predictions(model, rows)
     assert len(set(expected)) > 1
     assert [record["prediction"] for record in records] == expected
     assert [record["gold"] for record in records] == [row["label"] for row in rows]
-    accuracy = 100 * np.mean([row["label"] == label for row, label in zip(rows, expected, strict=True)])
+    accuracy = 100 * np.mean(
+        [row["label"] == label for row, label in zip(rows, expected, strict=True)]
+    )
     assert stage["scores"]["nli-fa"]["test"] == {"n": 150, "accuracy": pytest.approx(accuracy)}
-    config, original = (json.loads((folder / "config.json").read_text()) for folder in (model, tiny(model_type)))
-    assert (list(config["id2label"].values()), config["vocab_size"]) == (LABELS, original["vocab_size"])
+    config, original = (
+        json.loads((folder / "config.json").read_text()) for folder in (model, tiny(model_type))
+    )
+    assert (list(config["id2label"].values()), config["vocab_size"]) == (
+        LABELS,
+        original["vocab_size"],
+    )
 
 
 def test_close_calls_that_bf16_gets_wrong_are_settled_in_fp32(base):
@@ -156,7 +192,9 @@ def test_close_calls_that_bf16_gets_wrong_are_settled_in_fp32(base):
     with joined_world() as world, assemble(stage, experiment, world) as training:
         corpus, fast = stage.corpus(AUXILIARY, "train"), training.scorer
         exact, trained = Scorer(fast.skeleton, world, torch.float32), training.method.model(fast)
-        trained["classifier.out_proj.bias"] -= exact.of(trained).outputs(corpus, NLI()).mean(0)  # many calls are close
+        trained["classifier.out_proj.bias"] -= (
+            exact.of(trained).outputs(corpus, NLI()).mean(0)
+        )  # many calls are close
         expected = exact.of(trained).outputs(corpus, NLI()).argmax(-1)
         assert (fast.of(trained).outputs(corpus, NLI()).argmax(-1) != expected).any()
         assert (fast.of(trained).settled_outputs(corpus, NLI()).argmax(-1) == expected).all()
@@ -171,23 +209,36 @@ def test_a_registered_method_runs_on_ranks_that_we_start(base, monkeypatch):
     monkeypatch.setitem(METHODS, "frozen", "")  # so that it is removed again
     metalearn.register_method("frozen", Frozen)
     (start,) = metalearn.run(base | {"finetune": {"steps": 0}})["stages"]
-    (stage,) = metalearn.run(base | {"finetune": {"method": "frozen", "steps": 2}, "parallel": {"ranks": 2}})["stages"]
+    (stage,) = metalearn.run(
+        base | {"finetune": {"method": "frozen", "steps": 2}, "parallel": {"ranks": 2}}
+    )["stages"]
     assert starts(stage)[0]["shards"] == 2
     assert_same_weights(weights(stage), weights(start))
 
 
 def test_torchrun_prints_one_result(two_stages, tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
     config = write_config(tmp_path / "run.yaml", two_stages)
     command = [*torchrun, "--nproc-per-node=2", ROOT / "launch.py", "run", config, "--json"]
-    train, finetune = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["stages"]
+    train, finetune = json.loads(
+        subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    )["stages"]
     assert (starts(train)[0]["groups"], starts(finetune)[0]["shards"]) == (2, 2)
 
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"train.shot": 101}, "nli-de has 100 training examples of entailment, and an episode needs 101"),
+        (
+            {"train.shot": 101},
+            "nli-de has 100 training examples of entailment, and an episode needs 101",
+        ),
         ({"train.way": 4}, "way is 4"),
         ({"max_length": 511}, "takes 510 tokens"),
         ({"parallel.ranks": 3, "parallel.shards": 2}, "does not divide"),
@@ -195,7 +246,10 @@ def test_torchrun_prints_one_result(two_stages, tmp_path):
         ({"train.tasks": ["nli-enn"]}, "did you mean 'nli-en'"),
         ({"train.method": "reptil"}, "did you mean 'reptile'"),
         ({"train.shoot": 2}, "unknown setting 'train.shoot', did you mean 'shot'"),
-        ({"train.method": "protonet", "train.tasks": "qa-fa"}, "ProtoNet needs classes, and qa-fa is a qa task"),
+        (
+            {"train.method": "protonet", "train.tasks": "qa-fa"},
+            "ProtoNet needs classes, and qa-fa is a qa task",
+        ),
         ({"train.method": "protomaml", "train.tasks": "qa-fa"}, "ProtoMAML needs classes"),
         ({"train.dreca": True, "train.tasks": "nli-en,qa-fa"}, "DReCa needs classes"),
         ({"train.method": "protomaml", "train.order": "second"}, "train.order='second'"),

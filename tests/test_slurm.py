@@ -35,13 +35,21 @@ needs_cluster = pytest.mark.skipif(
     reason="no test cluster: run `slurm/test-cluster` to see what it needs, then `sudo slurm/test-cluster up`",
 )
 pytestmark = [pytest.mark.xdist_group("slurm"), needs_cluster]
-PROFILE = {"partition": "main", "time": 20, "ranks_per_node": 2, "cpus_per_rank": 1, "memory_per_rank_gb": None}
+PROFILE = {
+    "partition": "main",
+    "time": 20,
+    "ranks_per_node": 2,
+    "cpus_per_rank": 1,
+    "memory_per_rank_gb": None,
+}
 SECRET = "5ec2e7" * 6 + "abcd"
 ENDLESS = {"tasks": ["nli-en"], "steps": 10**6, "eval_every": 10**6}
 
 
 def slurm(*command):
-    return subprocess.run([*INSIDE, *map(str, command)], capture_output=True, text=True, check=True).stdout
+    return subprocess.run(
+        [*INSIDE, *map(str, command)], capture_output=True, text=True, check=True
+    ).stdout
 
 
 class Site:
@@ -54,7 +62,13 @@ class Site:
             write_config(self.config, self.base | document)
             write_config(self.folder / "site.yaml", PROFILE | profile)
         return cli_json(
-            "grid", self.config, "--cluster", self.folder / "site.yaml", *arguments, prefix=INSIDE, cwd=ROOT
+            "grid",
+            self.config,
+            "--cluster",
+            self.folder / "site.yaml",
+            *arguments,
+            prefix=INSIDE,
+            cwd=ROOT,
         )
 
     def stages(self, *arguments):
@@ -67,9 +81,13 @@ class Site:
         wait_for(lambda: not slurm("squeue", "--noheader"), seconds=400, pause=0.5)
 
     def ranks(self):
-        commands = {process: process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"])}
+        commands = {
+            process: process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"])
+        }
         return [
-            one for one, words in commands.items() if str(self.out / "slurm") in words and words[0] == sys.executable
+            one
+            for one, words in commands.items()
+            if str(self.out / "slurm") in words and words[0] == sys.executable
         ]
 
     def steps_logged(self):
@@ -103,7 +121,11 @@ def test_a_grid_with_dependencies_from_two_launchers_at_a_site_without_accountin
     found = site.stages()
     assert sorted(stage["state"] for stage in found) == ["blocked", *["done"] * 5, "failed"]
     assert "diverged" in next(stage["detail"] for stage in found if stage["state"] == "failed")
-    assert len(list(site.out.glob("jobs/*/*"))) == len(list(site.out.glob("slurm/*_submitted.pkl"))) == 7
+    assert (
+        len(list(site.out.glob("jobs/*/*")))
+        == len(list(site.out.glob("slurm/*_submitted.pkl")))
+        == 7
+    )
     assert (site.out / "grids" / site.config.stem / "results.md").read_text().count("| 1/1 |") == 4
     assert site.launch(None, "--only=row!=wild")["to_run"] == 0
     assert not slurm("squeue", "--noheader")
@@ -127,8 +149,20 @@ def test_queued_jobs_run_the_snapshot_and_arrays_are_split_at_the_sites_limit(si
 def test_two_nodes_of_two_groups_and_two_shards_requeue_to_the_same_weights(site, monkeypatch):
     for name in ("HF_TOKEN", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.setenv(name, SECRET)
-    train = OPTIMISER | {"method": "reptile", "tasks": AUXILIARY, "shot": 2, "queue": 2, "inner_steps": 2, "steps": 30}
-    experiment = {"train": train, "dropout": 0.1, "parallel": {"ranks": 4, "shards": 2}, "max_rows": {"dev": 20}}
+    train = OPTIMISER | {
+        "method": "reptile",
+        "tasks": AUXILIARY,
+        "shot": 2,
+        "queue": 2,
+        "inner_steps": 2,
+        "steps": 30,
+    }
+    experiment = {
+        "train": train,
+        "dropout": 0.1,
+        "parallel": {"ranks": 4, "shards": 2},
+        "max_rows": {"dev": 20},
+    }
     site.launch(experiment, "wandb.mode=offline")
     (stage,) = site.stages()
     assert "NumNodes=2" in slurm("scontrol", "show", "job", stage["job"])
@@ -149,7 +183,11 @@ def test_two_nodes_of_two_groups_and_two_shards_requeue_to_the_same_weights(site
     assert [row["train/step"] for row in history[:-1]] == list(range(1, 31))
     summary, _ = offline_run(site.out / "wandb" / f"summary-{site.config.stem}")
     assert summary["summary"]["cells_done"] == 1
-    assert not [path for path in site.folder.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
+    assert not [
+        path
+        for path in site.folder.rglob("*")
+        if path.is_file() and SECRET.encode() in path.read_bytes()
+    ]
 
 
 def test_a_killed_rank_fails_its_job_and_a_cancelled_job_stays_cancelled(site):
@@ -169,7 +207,9 @@ def test_a_killed_rank_fails_its_job_and_a_cancelled_job_stays_cancelled(site):
     assert site.stages()[0]["detail"] in ("rank 1 on node1: Killed", "rank 1 on node2: Killed")
     assert "Killed" in cli("logs", site.config, prefix=INSIDE).stdout
 
-    assert cli_json("cancel", site.config, "--stage", ours["name"], prefix=INSIDE)["cancelled"] == [ours["name"]]
+    assert cli_json("cancel", site.config, "--stage", ours["name"], prefix=INSIDE)["cancelled"] == [
+        ours["name"]
+    ]
     slurm("scancel", theirs["job"])
     site.drain()
     assert site.states() == ["failed", "cancelled", "cancelled"]
@@ -181,7 +221,14 @@ def test_preemption_by_sigterm_requeues_up_to_the_cap_and_keeps_the_child_waitin
     site.launch({"train": ENDLESS, "finetune": {}}, partition="spot", max_requeues=1)
     job = site.stages()[0]["job"]
     wait_for_a_step(site.out)
-    slurm("sbatch", "--partition=urgent", "--nodes=2", "--ntasks=8", "--output=/dev/null", "--wrap=true")
+    slurm(
+        "sbatch",
+        "--partition=urgent",
+        "--nodes=2",
+        "--ntasks=8",
+        "--output=/dev/null",
+        "--wrap=true",
+    )
     wait_for(lambda: "Restarts=1" in slurm("scontrol", "show", "job", job), pause=0.5)
     wait_for_a_step(site.out, after=site.steps_logged())
     assert site.states() == ["running", "queued"]
@@ -193,7 +240,10 @@ def test_preemption_by_sigterm_requeues_up_to_the_cap_and_keeps_the_child_waitin
 
 
 def test_a_job_whose_node_goes_down_carries_on_elsewhere(site):
-    experiment = {"train": OPTIMISER | {"tasks": ["nli-en"], "steps": 400}, "checkpoint": {"steps": 20}}
+    experiment = {
+        "train": OPTIMISER | {"tasks": ["nli-en"], "steps": 400},
+        "checkpoint": {"steps": 20},
+    }
     site.launch(experiment | {"dropout": 0.1})
     wait_for(lambda: list(site.out.glob("*.partial/checkpoints/step-*")))
     (rank,) = site.ranks()
@@ -217,7 +267,14 @@ def test_a_job_whose_node_goes_down_carries_on_elsewhere(site):
 def test_doctor_runs_a_job_and_reports_a_profile_that_slurm_refuses(site):
     def doctor(**profile):
         path = write_config(site.folder / "site.yaml", PROFILE | profile)
-        arguments = ["demo", f"out={site.out}", f"model={site.base['model']}", "--cluster", path, "--json"]
+        arguments = [
+            "demo",
+            f"out={site.out}",
+            f"model={site.base['model']}",
+            "--cluster",
+            path,
+            "--json",
+        ]
         checks = json.loads(cli("doctor", *arguments, prefix=INSIDE, check=False).stdout)["checks"]
         return {check["check"]: check["detail"] for check in checks if not check["ok"]}
 
@@ -225,11 +282,15 @@ def test_doctor_runs_a_job_and_reports_a_profile_that_slurm_refuses(site):
     assert "invalid partition" in doctor(partition="nowhere")["slurm"].lower()
 
 
-@pytest.mark.parametrize("placement", [[], ["--trials-as-jobs"]], ids=["agents as jobs", "trials as jobs"])
+@pytest.mark.parametrize(
+    "placement", [[], ["--trials-as-jobs"]], ids=["agents as jobs", "trials as jobs"]
+)
 def test_a_sweep_runs_on_the_cluster(site, placement):
     write_config(site.folder / "run.yaml", site.base | {"finetune": {"steps": 2}})
     sweep = {"command": ["metalearn", "run", "run.yaml", "${args}"], "method": "grid"}
-    path = write_config(site.folder / "sweep.yaml", sweep | {"parameters": {"finetune.lr": {"values": [1e-3]}}})
+    path = write_config(
+        site.folder / "sweep.yaml", sweep | {"parameters": {"finetune.lr": {"values": [1e-3]}}}
+    )
     command = [*COMMAND, "sweep", path, "--cluster=test", *placement]
     # The server has to be inside the cluster's network.
     driver = f"""
@@ -242,10 +303,17 @@ while subprocess.run(["squeue", "--noheader"], capture_output=True).stdout:
 print(json.dumps(server.runs))
 """
     done = subprocess.run(
-        [*INSIDE, sys.executable, "-c", driver], cwd=ROOT, env=os.environ, stdout=subprocess.PIPE, check=True
+        [*INSIDE, sys.executable, "-c", driver],
+        cwd=ROOT,
+        env=os.environ,
+        stdout=subprocess.PIPE,
+        check=True,
     )
     runs = json.loads(done.stdout)
     (stage,) = site.out.glob("finetune-*")
     assert list(runs) == ["trial0"]
-    assert runs["trial0"]["summary"]["dev_score"] == json.loads((stage / "result.json").read_text())["dev_score"]
+    assert (
+        runs["trial0"]["summary"]["dev_score"]
+        == json.loads((stage / "result.json").read_text())["dev_score"]
+    )
     assert starts({"dir": stage})[0]["slurm_job"]

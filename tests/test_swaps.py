@@ -10,7 +10,9 @@ from tests.helpers import ROOT, json_lines, metrics
 
 
 def swaps(*rows):
-    examples = [Example(premise, hypothesis, NLI.labels.index(label)) for premise, hypothesis, label in rows]
+    examples = [
+        Example(premise, hypothesis, NLI.labels.index(label)) for premise, hypothesis, label in rows
+    ]
     return [(one.first, one.second, NLI.labels[one.gold]) for one in swapped_facts(examples)]
 
 
@@ -18,12 +20,23 @@ def swaps(*rows):
     ("premise", "hypothesis", "fact", "other", "elsewhere"),
     [
         ("It fell in {}.", "That was in {}!", "1812", "1066", "It rose in 1066, in 7 days."),
-        ("She lives in {}.", "Her home is in {0}, {0}.", "Oslo", "Lima", "He swims in Lima, in winter."),
+        (
+            "She lives in {}.",
+            "Her home is in {0}, {0}.",
+            "Oslo",
+            "Lima",
+            "He swims in Lima, in winter.",
+        ),
         ("او {} خرید", "او {} را دارد", "کتاب‌ها", "قلم‌ها", "او قلم‌ها فروخت"),
     ],
 )
-def test_a_shared_fact_gives_way_to_another_of_its_sort(premise, hypothesis, fact, other, elsewhere):
-    assert swaps((premise.format(fact), hypothesis.format(fact), "entailment"), (elsewhere, elsewhere, "neutral")) == [
+def test_a_shared_fact_gives_way_to_another_of_its_sort(
+    premise, hypothesis, fact, other, elsewhere
+):
+    assert swaps(
+        (premise.format(fact), hypothesis.format(fact), "entailment"),
+        (elsewhere, elsewhere, "neutral"),
+    ) == [
         (premise.format(other), hypothesis.format(other), "entailment"),
         (elsewhere, hypothesis.format(other), "neutral"),
         (premise.format(fact), hypothesis.format(other), "contradiction"),
@@ -38,7 +51,11 @@ def test_only_training_rows_are_added_and_the_plain_task_keeps_its_own(base):
     task = {split: str(ROOT / f"configs/sample/en.{split}.tsv") for split in ("train", "dev")}
     plain, swapped = (
         metalearn.run(
-            base | {"tasks": {"mine": task | more}, "train": {"tasks": ["mine"], "epochs": 1, "batch_size": 300}}
+            base
+            | {
+                "tasks": {"mine": task | more},
+                "train": {"tasks": ["mine"], "epochs": 1, "batch_size": 300},
+            }
         )["stages"][0]
         for more in ({}, {"swap_facts": True})
     )
@@ -49,4 +66,6 @@ def test_only_training_rows_are_added_and_the_plain_task_keeps_its_own(base):
 
 def test_other_kinds_are_refused(base):
     with pytest.raises(metalearn.UserError, match="swap_facts is for NLI, and this is a qa task"):
-        metalearn.run(base | {"tasks": {"mine": {"kind": "qa", "swap_facts": True}}, "finetune": {}})
+        metalearn.run(
+            base | {"tasks": {"mine": {"kind": "qa", "swap_facts": True}}, "finetune": {}}
+        )

@@ -30,7 +30,9 @@ def put_parsinlu(folder):
 def test_the_tutorial(tiny, tmp_path):
     put_parsinlu(tmp_path)
     blocks = re.findall(
-        r"```(sh|yaml|python)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(encoding="utf-8"), re.DOTALL
+        r"```(sh|yaml|python)\n(.*?)```",
+        (ROOT / "docs/tutorial.md").read_text(encoding="utf-8"),
+        re.DOTALL,
     )
     (grid,) = (text for language, text in blocks if language == "yaml")
     for setting, quick in (
@@ -46,7 +48,11 @@ def test_the_tutorial(tiny, tmp_path):
         if language != "yaml" and "curl" not in text
     ]
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    subprocess.run(["bash", "-euc", "".join(script)], cwd=tmp_path, env=os.environ | {"PATH": path}, check=True)
-    assert "Gain or noise" in (tmp_path / "runs/grids/persian/report.html").read_text(encoding="utf-8")
+    subprocess.run(
+        ["bash", "-euc", "".join(script)], cwd=tmp_path, env=os.environ | {"PATH": path}, check=True
+    )
+    assert "Gain or noise" in (tmp_path / "runs/grids/persian/report.html").read_text(
+        encoding="utf-8"
+    )
     with (tmp_path / "test.csv").open(encoding="utf-8") as file:
         assert len(json_lines(tmp_path / "predictions.jsonl")) == len(list(csv.DictReader(file)))

@@ -10,9 +10,9 @@ import torch
 import metalearn
 from metalearn.cli import app
 from metalearn.errors import UserError
-from metalearn.experiments import predictor
-from metalearn.experiments.folders import StageFolder
-from metalearn.experiments.stage import Stage
+from metalearn.evaluation import predictor
+from metalearn.runs.folders import StageFolder
+from metalearn.training.stage import Stage
 from tests.helpers import base_settings, json_lines
 from tests.reference import LABELS, Reference, encode, sample_rows
 from tests.test_qa import SQUAD
@@ -21,20 +21,36 @@ from tests.tiny import SAMPLE
 
 @pytest.fixture(scope="module")
 def trained(tiny, tmp_path_factory):
-    settings = base_settings(tiny(), tmp_path_factory.mktemp("use")) | {"precision": "bf16", "max_length": 18}
-    return metalearn.run(settings | {"finetune": {"method": "protonet", "steps": 8, "lr": 3e-3}})["stages"][0]
+    settings = base_settings(tiny(), tmp_path_factory.mktemp("use")) | {
+        "precision": "bf16",
+        "max_length": 18,
+    }
+    return metalearn.run(settings | {"finetune": {"method": "protonet", "steps": 8, "lr": 3e-3}})[
+        "stages"
+    ][0]
 
 
 def test_the_commands_give_the_stages_own_predictions_and_score(trained, tmp_path, capsys):
     rows, unlabelled = sample_rows("nli-fa", "test"), tmp_path / "new.tsv"
-    unlabelled.write_text("".join(f"{row['premise']}\t{row['hypothesis']}\n" for row in rows), encoding="utf-8")
-    app(["predict", trained["dir"], str(unlabelled), "-o", str(tmp_path / "out.jsonl")], standalone_mode=False)
+    unlabelled.write_text(
+        "".join(f"{row['premise']}\t{row['hypothesis']}\n" for row in rows), encoding="utf-8"
+    )
+    app(
+        ["predict", trained["dir"], str(unlabelled), "-o", str(tmp_path / "out.jsonl")],
+        standalone_mode=False,
+    )
     stored = json_lines(Path(trained["dir"], "predictions/nli-fa.test.jsonl"))
     assert [(r["row"], r["prediction"]) for r in json_lines(tmp_path / "out.jsonl")] == [
         (r["row"], r["prediction"]) for r in stored
     ]
-    app(["score", str(SAMPLE / "fa.test.tsv"), str(tmp_path / "out.jsonl"), "--json"], standalone_mode=False)
-    assert json.loads(capsys.readouterr().out) == trained["scores"]["nli-fa"]["test"] | {"missing": 0, "skipped": 0}
+    app(
+        ["score", str(SAMPLE / "fa.test.tsv"), str(tmp_path / "out.jsonl"), "--json"],
+        standalone_mode=False,
+    )
+    assert json.loads(capsys.readouterr().out) == trained["scores"]["nli-fa"]["test"] | {
+        "missing": 0,
+        "skipped": 0,
+    }
 
 
 def test_a_file_is_streamed(trained, tmp_path, monkeypatch):
@@ -52,9 +68,16 @@ def test_a_few_labelled_pairs_classify_by_their_prototypes(trained):
     adapted = model.with_support([tuple(row.values()) for row in support])
     reference = Reference(Path(trained["dir"], "model"), {"tasks": []})
     with torch.no_grad():
-        embedded, asked = (reference.embed(encode(reference.tokenizer, rows)) for rows in (support, queries))
-    means = torch.stack([embedded[[row["label"] == label for row in support]].mean(0) for label in LABELS])
-    nearest, pairs = [LABELS[n] for n in torch.cdist(asked, means).argmin(1)], [tuple(row.values()) for row in queries]
+        embedded, asked = (
+            reference.embed(encode(reference.tokenizer, rows)) for rows in (support, queries)
+        )
+    means = torch.stack(
+        [embedded[[row["label"] == label for row in support]].mean(0) for label in LABELS]
+    )
+    nearest, pairs = (
+        [LABELS[n] for n in torch.cdist(asked, means).argmin(1)],
+        [tuple(row.values()) for row in queries],
+    )
     assert [record["prediction"] for record in adapted.predict(pairs)] == nearest
     assert [record["prediction"] for record in model.predict(pairs)] != nearest
     with pytest.raises(UserError, match="no example of contradiction"):
@@ -74,7 +97,12 @@ def test_score_counts_missing_rows_as_wrong_and_refuses_strays(tmp_path):
         {"row": 2, "prediction": "neutral"},
         {"row": 1, "prediction": "N"},
     ]
-    assert metalearn.score(gold, records) == {"n": 3, "accuracy": pytest.approx(100 / 3), "missing": 1, "skipped": 1}
+    assert metalearn.score(gold, records) == {
+        "n": 3,
+        "accuracy": pytest.approx(100 / 3),
+        "missing": 1,
+        "skipped": 1,
+    }
     for extra, message in (
         ({"row": 5}, "no row for, like row 5"),
         ({"row": 1}, "a second prediction for row 1"),
@@ -89,14 +117,18 @@ def test_score_takes_the_usual_map_from_id_to_answer(tmp_path, indent):
     (tmp_path / "gold.json").write_text(json.dumps(SQUAD))
     (tmp_path / "answers.json").write_text(json.dumps({"1": "in Rome", "2": ""}, indent=indent))
     scores = metalearn.score(tmp_path / "gold.json", tmp_path / "answers.json")
-    assert (scores["n"], scores["em"], scores["f1"]) == (2, 50, pytest.approx(100 * (2 / 3 + 1) / 2))
+    assert (scores["n"], scores["em"], scores["f1"]) == (
+        2,
+        50,
+        pytest.approx(100 * (2 / 3 + 1) / 2),
+    )
 
 
 def test_k_examples_of_each_class_are_nested_and_picked_by_the_seed(base):
     def rows(count, seed):
-        (stage,) = metalearn.run(base | {"seed": seed, "finetune": {"examples_per_class": count, "epochs": 1}})[
-            "stages"
-        ]
+        (stage,) = metalearn.run(
+            base | {"seed": seed, "finetune": {"examples_per_class": count, "epochs": 1}}
+        )["stages"]
         folder = StageFolder.find(stage["dir"])
         store = Stage.of(folder).store("nli-fa", "train")
         assert np.bincount(store.classes).tolist() == [count] * 3

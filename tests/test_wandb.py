@@ -12,8 +12,8 @@ import metalearn
 from metalearn.cluster.sweep import Sweep
 from metalearn.config.documents import SWEEPS
 from metalearn.errors import UserError
-from metalearn.experiments.folders import StageFolder
-from metalearn.report.follow import MetricsReader
+from metalearn.runs.folders import StageFolder
+from metalearn.tracking.follow import MetricsReader
 from tests.helpers import cli, cli_json, metrics, offline_run, starts, write_config
 from tests.reference import sample_rows
 from tests.test_faults import crash_after
@@ -41,17 +41,28 @@ def server(logged_out, monkeypatch):
 
 @pytest.fixture
 def experiment(base):
-    train = {"method": "reptile", "tasks": ["nli-de", "nli-en"], "shot": 2, "steps": 8, "lr": 1e-3, "eval_every": 4}
+    train = {
+        "method": "reptile",
+        "tasks": ["nli-de", "nli-en"],
+        "shot": 2,
+        "steps": 8,
+        "lr": 1e-3,
+        "eval_every": 4,
+    }
     return base | {"train": train, "checkpoint": {"steps": 3}}
 
 
 def assert_history_is_the_stage(history, stage):
     role = stage["stage"]
-    logged = [(row[f"{role}/step"], row[f"{role}/loss"]) for row in history if f"{role}/step" in row]
+    logged = [
+        (row[f"{role}/step"], row[f"{role}/loss"]) for row in history if f"{role}/step" in row
+    ]
     assert logged == [(record["step"], record["loss"]) for record in metrics(stage)]
 
 
-def test_with_no_login_a_resumed_stage_is_one_offline_run_and_sync_sends_it_later(logged_out, experiment, monkeypatch):
+def test_with_no_login_a_resumed_stage_is_one_offline_run_and_sync_sends_it_later(
+    logged_out, experiment, monkeypatch
+):
     crash_after(monkeypatch, experiment, step=5)
     (stage,) = metalearn.run(experiment)["stages"]
     summary, history = offline_run(Path(experiment["out"], "wandb", stage["name"]))
@@ -59,17 +70,28 @@ def test_with_no_login_a_resumed_stage_is_one_offline_run_and_sync_sends_it_late
     assert {"train/loss/nli-de", "train/dev/nli-en", "train/pairs_per_second"} <= {
         key for row in history for key in row
     }
-    assert summary["summary"]["test/nli-fa/accuracy"] == stage["scores"]["nli-fa"]["test"]["accuracy"]
-    assert summary["config"].items() >= {"method": "reptile", "shot": 2, "languages": "de+en"}.items()
+    assert (
+        summary["summary"]["test/nli-fa/accuracy"] == stage["scores"]["nli-fa"]["test"]["accuracy"]
+    )
+    assert (
+        summary["config"].items() >= {"method": "reptile", "shot": 2, "languages": "de+en"}.items()
+    )
     assert "wandb login" in cli("sync", f"out={experiment['out']}", check=False).stderr
     assert not logged_out.received
 
     for expected in ([stage["name"]], []):
-        assert cli_json("sync", f"out={experiment['out']}", env=os.environ | logged_out.variables)["sent"] == expected
+        assert (
+            cli_json("sync", f"out={experiment['out']}", env=os.environ | logged_out.variables)[
+                "sent"
+            ]
+            == expected
+        )
     assert_history_is_the_stage(logged_out.named(stage["name"])["history"], stage)
 
 
-def test_online_a_stage_that_goes_back_to_a_checkpoint_repeats_no_step(server, experiment, monkeypatch):
+def test_online_a_stage_that_goes_back_to_a_checkpoint_repeats_no_step(
+    server, experiment, monkeypatch
+):
     crash_after(monkeypatch, experiment, step=5)
     ((run_id, run),) = server.runs.items()
     assert (len(run["history"]), run["exitcode"]) == (5, 1)
@@ -81,7 +103,9 @@ def test_online_a_stage_that_goes_back_to_a_checkpoint_repeats_no_step(server, e
 def test_an_outage_stops_nothing_and_loses_nothing(server, experiment, monkeypatch):
     server.close()
     (stage,) = metalearn.run(experiment)["stages"]
-    assert_history_is_the_stage(offline_run(Path(experiment["out"], "wandb", stage["name"]))[1], stage)
+    assert_history_is_the_stage(
+        offline_run(Path(experiment["out"], "wandb", stage["name"]))[1], stage
+    )
     back = WandbServer(server.server_port)
     cli("sync", f"out={experiment['out']}")
     back.close()
@@ -92,17 +116,33 @@ def test_a_grid_is_a_group_with_a_summary_and_sends_no_example_text(server, expe
     axes = {"languages": [["en"], ["en", "de"]], "shot": [1]}
     config = write_config(tmp_path / "mine.yaml", experiment | {"axes": axes})
     cli("grid", config)
-    runs = sorted((r["groupName"], r["jobType"], r["config"].get("languages")) for r in server.runs.values())
+    runs = sorted(
+        (r["groupName"], r["jobType"], r["config"].get("languages")) for r in server.runs.values()
+    )
     assert runs == [("mine", "summary", None), ("mine", "train", "de+en"), ("mine", "train", "en")]
-    (table,) = (json.loads(content) for name, content in server.uploads.items() if name.endswith("table.json"))
+    (table,) = (
+        json.loads(content)
+        for name, content in server.uploads.items()
+        if name.endswith("table.json")
+    )
     rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
-    expected = [(cell["labels"]["languages"], cell["test"]) for cell in cli_json("status", config)["cells"]]
+    expected = [
+        (cell["labels"]["languages"], cell["test"]) for cell in cli_json("status", config)["cells"]
+    ]
     assert [(row["languages"], row["test"]) for row in rows] == expected
-    assert sum(content.startswith(b"\x89PNG") for content in server.uploads.values()) == 2  # dev and test
+    assert (
+        sum(content.startswith(b"\x89PNG") for content in server.uploads.values()) == 2
+    )  # dev and test
     sent = b"".join(server.received)
-    assert not any(row["premise"].encode() in sent for row in sample_rows("nli-en") + sample_rows("nli-de"))
+    assert not any(
+        row["premise"].encode() in sent for row in sample_rows("nli-en") + sample_rows("nli-de")
+    )
     key = server.variables["WANDB_API_KEY"].encode()
-    assert not [path for path in Path(experiment["out"]).rglob("*") if path.is_file() and key in path.read_bytes()]
+    assert not [
+        path
+        for path in Path(experiment["out"]).rglob("*")
+        if path.is_file() and key in path.read_bytes()
+    ]
 
 
 def test_a_plain_agent_runs_two_rank_trials_with_their_values_intact(server, experiment, tmp_path):
@@ -113,8 +153,18 @@ def test_a_plain_agent_runs_two_rank_trials_with_their_values_intact(server, exp
         "train.add_target": {"value": False},
         "finetune.lr": {"values": [1e-05, 0.001]},
     }
-    command = ["metalearn", "run", "run.yaml", "parallel.ranks=2", "train.way=2", "train.add_target=true", "${args}"]
-    sweep = write_config(tmp_path / "sweep.yaml", {"command": command, "method": "grid", "parameters": parameters})
+    command = [
+        "metalearn",
+        "run",
+        "run.yaml",
+        "parallel.ranks=2",
+        "train.way=2",
+        "train.add_target=true",
+        "${args}",
+    ]
+    sweep = write_config(
+        tmp_path / "sweep.yaml", {"command": command, "method": "grid", "parameters": parameters}
+    )
     created = cli_json("sweep", sweep, "--agents=0")
     (tmp_path / "anywhere").mkdir()
     agent = [sys.executable, "-m", "wandb", "agent", created["sweep"]]
@@ -124,14 +174,22 @@ def test_a_plain_agent_runs_two_rank_trials_with_their_values_intact(server, exp
     values = {"train.tasks": ["nli-en", "nli-fr"], "train.way": None, "train.add_target": False}
     for run, lr in zip(server.runs.values(), (1e-5, 1e-3), strict=True):
         folders = len(list(Path(experiment["out"]).iterdir()))
-        train, finetune = metalearn.run(tmp_path / "run.yaml", values | {"finetune.lr": lr})["stages"]
-        assert len(list(Path(experiment["out"]).iterdir())) == folders, "the trial ran other settings"
-        assert [(start["groups"], start["shards"]) for start in starts(train) + starts(finetune)] == [(2, 1), (1, 2)]
+        train, finetune = metalearn.run(tmp_path / "run.yaml", values | {"finetune.lr": lr})[
+            "stages"
+        ]
+        assert len(list(Path(experiment["out"]).iterdir())) == folders, (
+            "the trial ran other settings"
+        )
+        assert [
+            (start["groups"], start["shards"]) for start in starts(train) + starts(finetune)
+        ] == [(2, 1), (1, 2)]
         assert_history_is_the_stage(run["history"], train)
         assert_history_is_the_stage(run["history"], finetune)
         assert run["summary"]["dev_score"] == finetune["scores"]["nli-fa"]["dev"]["accuracy"]
         assert run["config"]["finetune.lr"] == lr
-        assert not [key for row in (*run["history"], run["summary"]) for key in row if "test" in key]
+        assert not [
+            key for row in (*run["history"], run["summary"]) for key in row if "test" in key
+        ]
 
 
 @pytest.mark.parametrize(
@@ -140,12 +198,18 @@ def test_a_plain_agent_runs_two_rank_trials_with_their_values_intact(server, exp
         ({"metric": {"name": "test/nli-fa/accuracy", "goal": "maximize"}}, "dev scores alone"),
         ({"command": ["python", "train.py"]}, "`command` must be"),
         ({"parameters": {"train.shoot": {"values": [1]}}}, "did you mean 'shot'"),
-        ({"parameters": {"train": {"parameters": {"shot": {"min": 1, "max": 500}}}}}, "an episode needs 500"),
+        (
+            {"parameters": {"train": {"parameters": {"shot": {"min": 1, "max": 500}}}}},
+            "an episode needs 500",
+        ),
     ],
 )
 def test_a_bad_sweep_is_refused_before_it_is_created(experiment, tmp_path, changes, message):
     write_config(tmp_path / "run.yaml", experiment)
-    sweep = {"command": ["metalearn", "run", "run.yaml", "${args}"], "parameters": {"seed": {"values": [0]}}}
+    sweep = {
+        "command": ["metalearn", "run", "run.yaml", "${args}"],
+        "parameters": {"seed": {"values": [0]}},
+    }
     with pytest.raises(UserError, match=message):
         Sweep(str(write_config(tmp_path / "sweep.yaml", sweep | changes)), [], None, []).prepare()
 

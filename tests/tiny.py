@@ -8,7 +8,12 @@ lazy from tokenizers import Tokenizer, models, pre_tokenizers, processors
 lazy from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast
 
 SAMPLE = Path(__file__).parent.parent / "configs" / "sample"
-SIZES = {"hidden_size": 18, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 23}
+SIZES = {
+    "hidden_size": 18,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "intermediate_size": 23,
+}
 
 
 def write_model(folder, model_type="xlm-roberta", files="*.tsv"):
@@ -16,14 +21,24 @@ def write_model(folder, model_type="xlm-roberta", files="*.tsv"):
     text = " ".join(path.read_text(encoding="utf-8") for path in SAMPLE.glob(files)) + " کجاست ؟"
     words = sorted({word for word, _ in splitter.pre_tokenize_str(text)})
     vocabulary = ["<s>", "<pad>", "</s>", "<unk>", *words, *(f"unused{n}" for n in range(40))]
-    backend = Tokenizer(models.WordLevel({word: n for n, word in enumerate(vocabulary)}, unk_token="<unk>"))
+    backend = Tokenizer(
+        models.WordLevel({word: n for n, word in enumerate(vocabulary)}, unk_token="<unk>")
+    )
     backend.pre_tokenizer = splitter
     backend.post_processor = processors.TemplateProcessing(
-        single="<s> $A </s>", pair="<s> $A </s> $B:1 </s>:1", special_tokens=[("<s>", 0), ("</s>", 2)]
+        single="<s> $A </s>",
+        pair="<s> $A </s> $B:1 </s>:1",
+        special_tokens=[("<s>", 0), ("</s>", 2)],
     )
-    inputs = ["input_ids", "attention_mask", *(["token_type_ids"] if model_type in ("bert", "electra") else [])]
+    inputs = [
+        "input_ids",
+        "attention_mask",
+        *(["token_type_ids"] if model_type in ("bert", "electra") else []),
+    ]
     specials = {"cls_token": "<s>", "pad_token": "<pad>", "sep_token": "</s>", "unk_token": "<unk>"}
-    PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=inputs, **specials).save_pretrained(folder)
+    PreTrainedTokenizerFast(
+        tokenizer_object=backend, model_input_names=inputs, **specials
+    ).save_pretrained(folder)
     sizes = SIZES | ({"hidden_dim": 23} if model_type == "distilbert" else {})
     config = AutoConfig.for_model(
         model_type, vocab_size=len(vocabulary), pad_token_id=1, initializer_range=0.2, **sizes

@@ -45,9 +45,18 @@ class WandbServer(ThreadingHTTPServer):
     def answer(self, operation, given):
         if "viewer" in operation.lower() or operation == "GetDefaultEntity":
             empty = {"edges": []}
-            user = dict.fromkeys(["id", "entity", "username", "name"], "team") | {"email": "team@localhost"}
+            user = dict.fromkeys(["id", "entity", "username", "name"], "team") | {
+                "email": "team@localhost"
+            }
             return {
-                "viewer": user | {"flags": "{}", "admin": False, "deletedAt": None, "teams": empty, "apiKeys": empty}
+                "viewer": user
+                | {
+                    "flags": "{}",
+                    "admin": False,
+                    "deletedAt": None,
+                    "teams": empty,
+                    "apiKeys": empty,
+                }
             }
         if not hasattr(self, f"_{operation}"):
             self.unknown.add(operation)
@@ -63,9 +72,20 @@ class WandbServer(ThreadingHTTPServer):
     def _UpsertBucket(self, given):
         run_id = given.get("name") or given["id"]
         run = self.runs[run_id]
-        run |= {key: given[key] for key in ("displayName", "groupName", "jobType", "sweep") if given.get(key)}
-        run["config"] |= {key: entry["value"] for key, entry in json.loads(given.get("config") or "{}").items()}
-        bucket = {"id": run_id, "name": run_id, "displayName": run.get("displayName"), "config": given.get("config")}
+        run |= {
+            key: given[key]
+            for key in ("displayName", "groupName", "jobType", "sweep")
+            if given.get(key)
+        }
+        run["config"] |= {
+            key: entry["value"] for key, entry in json.loads(given.get("config") or "{}").items()
+        }
+        bucket = {
+            "id": run_id,
+            "name": run_id,
+            "displayName": run.get("displayName"),
+            "config": given.get("config"),
+        }
         return {
             "upsertBucket": {
                 "inserted": True,
@@ -91,7 +111,9 @@ class WandbServer(ThreadingHTTPServer):
         return {"model": PROJECT | {"bucket": bucket}}
 
     def _CreateRunFiles(self, given):
-        files = [{"name": name, "uploadUrl": f"{self.address}/upload/{name}"} for name in given["files"]]
+        files = [
+            {"name": name, "uploadUrl": f"{self.address}/upload/{name}"} for name in given["files"]
+        ]
         return {"createRunFiles": {"runID": given["run"], "uploadHeaders": [], "files": files}}
 
     def _ArtifactType(self, _):
@@ -99,18 +121,34 @@ class WandbServer(ThreadingHTTPServer):
 
     def _CreateArtifact(self, _):
         # "Committed" says that the server has these bytes already. Tables are uploaded as run files too.
-        artifact = {"id": "artifact", "state": "COMMITTED", "artifactSequence": {"latestArtifact": None}}
+        artifact = {
+            "id": "artifact",
+            "state": "COMMITTED",
+            "artifactSequence": {"latestArtifact": None},
+        }
         return {"createArtifact": {"artifact": artifact}}
 
     def _UpsertSweep(self, given):
         self.sweep = given["config"]
         parameters = YAML(typ="safe", pure=True).load(self.sweep)["parameters"]
         spaces = [space.get("values", [space.get("value")]) for space in parameters.values()]
-        self._trials = enumerate(dict(zip(parameters, values, strict=True)) for values in itertools.product(*spaces))
-        return {"upsertSweep": {"sweep": {"name": "sweep1", "project": PROJECT}, "configValidationWarnings": []}}
+        self._trials = enumerate(
+            dict(zip(parameters, values, strict=True)) for values in itertools.product(*spaces)
+        )
+        return {
+            "upsertSweep": {
+                "sweep": {"name": "sweep1", "project": PROJECT},
+                "configValidationWarnings": [],
+            }
+        }
 
     def _SweepWithRuns(self, given):
-        sweep = {"id": given["sweep"], "name": given["sweep"], "state": "RUNNING", "config": self.sweep}
+        sweep = {
+            "id": given["sweep"],
+            "name": given["sweep"],
+            "state": "RUNNING",
+            "config": self.sweep,
+        }
         return {"project": {"sweep": sweep | {"runs": {"edges": []}}}}
 
     def _CreateAgent(self, _):

@@ -53,7 +53,10 @@ SCENES = {"train": slice(0, 100), "dev": slice(100, 130), "test": slice(130, 180
 
 def sentence(language, person, deed, *circumstances):
     verb_last = language == "fa"
-    return " ".join([person, *circumstances, deed] if verb_last else [person, deed, *circumstances]) + "."
+    return (
+        " ".join([person, *circumstances, deed] if verb_last else [person, deed, *circumstances])
+        + "."
+    )
 
 
 def rows(language, scenes, rng):
@@ -63,7 +66,9 @@ def rows(language, scenes, rng):
         premise = sentence(language, person, does, place)
         elsewhere = rng.choice([other for other in places if other != place])
         entailed = rng.choice([(person, does), (SOMEONE[language], does, place)])
-        denied = rng.choice([(person, does_not), (person, does_not, place), (person, does, elsewhere)])
+        denied = rng.choice(
+            [(person, does_not), (person, does_not, place), (person, does, elsewhere)]
+        )
         yield premise, sentence(language, *entailed), "entailment"
         yield premise, sentence(language, person, does, rng.choice(companions)), "neutral"
         yield premise, sentence(language, *denied), "contradiction"
@@ -87,11 +92,20 @@ def main():
     rng.shuffle(scenes)
     for language, (split, part) in itertools.product(PHRASES, SCENES.items()):
         if split != "test" or language == "fa":
-            lines = ["premise\thypothesis\tlabel", *map("\t".join, rows(language, scenes[part], rng))]
-            Path(__file__).with_name(f"{language}.{split}.tsv").write_text("\n".join(lines) + "\n", encoding="utf-8")
+            lines = [
+                "premise\thypothesis\tlabel",
+                *map("\t".join, rows(language, scenes[part], rng)),
+            ]
+            Path(__file__).with_name(f"{language}.{split}.tsv").write_text(
+                "\n".join(lines) + "\n", encoding="utf-8"
+            )
     for split, count in (("train", 150), ("dev", 40)):
-        lines = [json.dumps(question, ensure_ascii=False) + "\n" for question in questions(count, rng)]
-        Path(__file__).with_name(f"fa.qa-{split}.jsonl").write_text("".join(lines), encoding="utf-8")
+        lines = [
+            json.dumps(question, ensure_ascii=False) + "\n" for question in questions(count, rng)
+        ]
+        Path(__file__).with_name(f"fa.qa-{split}.jsonl").write_text(
+            "".join(lines), encoding="utf-8"
+        )
 
 
 if __name__ == "__main__":

@@ -56,13 +56,18 @@ def passage(name, language):
     """The same name gives the same facts in every language."""
     rng, phrases = random.Random(name), PHRASES[language]
     towns = rng.sample(phrases["towns"], rng.randint(2, 4))
-    trees, years = rng.sample(range(200, 9000), len(towns)), [rng.randint(1950, 2020) for _ in towns]
+    trees, years = (
+        rng.sample(range(200, 9000), len(towns)),
+        [rng.randint(1950, 2020) for _ in towns],
+    )
 
     def local(text):
         return text.translate(PERSIAN) if language == "fa" else text
 
     text = "".join(
-        phrases["fact"].format(year=local(str(year)), town=town, trees=local(format_decimal(count, locale=language)))
+        phrases["fact"].format(
+            year=local(str(year)), town=town, trees=local(format_decimal(count, locale=language))
+        )
         for town, count, year in zip(towns, trees, years, strict=True)
     )
     answers = {
@@ -75,7 +80,11 @@ def passage(name, language):
     }
     asked = {"difference": towns[:2] if trees[0] > trees[1] else towns[1::-1]}
     pairs = [
-        {"question": phrases[what].format(*asked.get(what, towns)), "answer": answer, "query_id": f"{name}-{what}"}
+        {
+            "question": phrases[what].format(*asked.get(what, towns)),
+            "answer": answer,
+            "query_id": f"{name}-{what}",
+        }
         for what, answer in answers.items()
     ]
     return {"passage": text.strip(), "qa_pairs": pairs}
@@ -85,6 +94,11 @@ if __name__ == "__main__":
     for split, count in PASSAGES.items():
         for language in PHRASES if split == "test" else ["en"]:
             names = [f"{split}{number}" for number in range(1, count + 1)]
-            lines = [f'"{name}": {json.dumps(passage(name, language), ensure_ascii=False)}' for name in names]
+            lines = [
+                f'"{name}": {json.dumps(passage(name, language), ensure_ascii=False)}'
+                for name in names
+            ]
             text = "{\n" + ",\n".join(lines) + "\n}\n"
-            Path(__file__).with_name(f"{language}.drop-{split}.json").write_text(text, encoding="utf-8")
+            Path(__file__).with_name(f"{language}.drop-{split}.json").write_text(
+                text, encoding="utf-8"
+            )

@@ -19,14 +19,20 @@ class Workload(StrEnum):
 def bench(
     workload: Workload,
     overrides: Overrides = None,
-    shot: Annotated[int, typer.Option(min=1, help="Examples of each class, for reptile and protonet.")] = 8,
+    shot: Annotated[
+        int, typer.Option(min=1, help="Examples of each class, for reptile and protonet.")
+    ] = 8,
     steps: Annotated[int, typer.Option(min=1, help="Timed steps, after one to warm up.")] = 3,
-    model: Annotated[str | None, typer.Option(help="A hub name or folder, instead of XLM-R base.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A hub name or folder, instead of XLM-R base.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Time the code that `run` uses, on XNLI and FarsTail pairs."""
     changes = parse_overrides(overrides or []) | ({"model": model} if model else {})
     experiment = workload_experiment(workload.value, shot, steps, changes)
-    _, figures = perform(experiment, "bench", "time scoring" if workload is Workload.evaluate else "time steps")
+    _, figures = perform(
+        experiment, "bench", "time scoring" if workload is Workload.evaluate else "time steps"
+    )
     text = "{seconds_per_step:.3f} s for a step of {pairs_per_step} pairs; peak memory {peak_rss_gib} GiB"
     emit({"workload": workload.value, "shot": shot, **figures}, text.format(**figures), as_json)

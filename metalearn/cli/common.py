@@ -11,16 +11,24 @@ lazy from metalearn.config.overrides import parse_overrides
 
 TAKES_SETTINGS = {"ignore_unknown_options": True}
 
-Config = Annotated[str, typer.Argument(metavar="CONFIG", help="An experiment file, or a built-in name.")]
+Config = Annotated[
+    str, typer.Argument(metavar="CONFIG", help="An experiment file, or a built-in name.")
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[NAME=VALUE]...", help="Settings to override, like train.shot=4."),
 ]
-GridName = Annotated[str, typer.Argument(metavar="GRID", help="A grid or experiment file, or a built-in name.")]
-Cluster = Annotated[str | None, typer.Option(metavar="PROFILE", help="A site profile, to go through SLURM.")]
+GridName = Annotated[
+    str, typer.Argument(metavar="GRID", help="A grid or experiment file, or a built-in name.")
+]
+Cluster = Annotated[
+    str | None, typer.Option(metavar="PROFILE", help="A site profile, to go through SLURM.")
+]
 Only = Annotated[
     list[str] | None,
-    typer.Option(metavar="AXIS=LABEL", help="Only the cells with this label, or with != those without it."),
+    typer.Option(
+        metavar="AXIS=LABEL", help="Only the cells with this label, or with != those without it."
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -40,4 +48,6 @@ def emit(result: dict[str, Any], text: str, as_json: bool) -> None:
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths, strict=True)).rstrip() for line in lines)
+    return "\n".join(
+        "  ".join(map(str.ljust, line, widths, strict=True)).rstrip() for line in lines
+    )

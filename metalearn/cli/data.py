@@ -4,27 +4,39 @@ from typing import Annotated
 
 import typer
 
-from metalearn.cli.common import TAKES_SETTINGS, Cluster, Json, Overrides, emit, name_and_settings, table
+from metalearn.cli.common import (
+    TAKES_SETTINGS,
+    Cluster,
+    Json,
+    Overrides,
+    emit,
+    name_and_settings,
+    table,
+)
 lazy from metalearn.config.experiment import known_tasks, load_experiment
 lazy from metalearn.config.grid import load_grid
 lazy from metalearn.config.overrides import nested, parse_overrides
 lazy from metalearn.config.profile import load_profile, site_settings
-lazy from metalearn.config.settings import SPLITS, Layout
+lazy from metalearn.config.settings import SPLITS, ReadOptions
 lazy from metalearn.data import sources
 lazy from metalearn.data.examples import Examples, reasons_text
-lazy from metalearn.experiments.plan import plan_cells
 lazy from metalearn.files import refuse_to_overwrite, write_json
+lazy from metalearn.runs.plan import plan_cells
 lazy from metalearn.tasks import task_for_file, task_kind
 lazy from metalearn.tasks.drop.span_only import SpanOnlyDrop, as_squad
 
 app = typer.Typer(
-    help="Download data, see what a file holds, or convert it.", no_args_is_help=True, rich_markup_mode=None
+    help="Download data, see what a file holds, or convert it.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
 )
 
 
 @app.command(context_settings=TAKES_SETTINGS)
 def fetch(
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[CONFIG] [NAME=VALUE]...")] = None,
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[CONFIG] [NAME=VALUE]...")
+    ] = None,
     cluster: Cluster = None,
     as_json: Json = False,
 ) -> None:
@@ -37,11 +49,19 @@ def fetch(
     if config:
         grid = load_grid(config, overrides, profile)
         cells, runtime = grid.cells(), grid.runtime
-        recipes = [planned.recipe for planned in plan_cells(grid, cells, cells, False).stages.values()]
-        needed = [(name, split, recipe.tasks[name]) for recipe in recipes for name, split in recipe.splits]
+        recipes = [
+            planned.recipe for planned in plan_cells(grid, cells, cells, False).stages.values()
+        ]
+        needed = [
+            (name, split, recipe.tasks[name]) for recipe in recipes for name, split in recipe.splits
+        ]
     else:
         runtime = experiment = load_experiment({}, overrides, site_settings(profile))
-        needed = [(name, split, task) for name, task in known_tasks(experiment).items() for split in SPLITS]
+        needed = [
+            (name, split, task)
+            for name, task in known_tasks(experiment).items()
+            for split in SPLITS
+        ]
     found = {
         (name, split, str(sources.fetch(source, runtime)))
         for name, split, task in needed
@@ -62,7 +82,10 @@ def check(file: Path, overrides: Overrides = None, as_json: Json = False) -> Non
     kind = task_kind(task.kind)
     examples = Examples().extend(kind.read(file, task, task.language))
     labels = dict.fromkeys(kind.classes, 0) | Counter(map(kind.gold_class, examples.usable))
-    lines = [f"{len(examples):,} usable rows: " + ", ".join(f"{count:,} {name}" for name, count in labels.items())]
+    lines = [
+        f"{len(examples):,} usable rows: "
+        + ", ".join(f"{count:,} {name}" for name, count in labels.items())
+    ]
     if examples.skipped:
         lines.append(f"Skipped: {reasons_text(examples.skipped)}")
     for first in examples.usable[:1]:
@@ -70,7 +93,11 @@ def check(file: Path, overrides: Overrides = None, as_json: Json = False) -> Non
             f"First row ({kind.show(kind.stated_gold(first))}):\n  {first.first[:300]}\n  {first.second[:300]}"
         )
     counts = {"rows": len(examples), "skipped": examples.skipped.total(), "labels": labels}
-    emit({"kind": task.kind, **counts, "skipped_by_reason": examples.skipped}, "\n".join(lines), as_json)
+    emit(
+        {"kind": task.kind, **counts, "skipped_by_reason": examples.skipped},
+        "\n".join(lines),
+        as_json,
+    )
 
 
 @app.command()
@@ -82,11 +109,16 @@ def squad(
 ) -> None:
     """Write a DROP file's questions in SQuAD's layout, as the span-only model trains on them."""
     refuse_to_overwrite(file, output)
-    examples = Examples().extend(SpanOnlyDrop().read(file, Layout(), language))
+    examples = Examples().extend(SpanOnlyDrop().read(file, ReadOptions(), language))
     document = as_squad(examples.usable, language)
     write_json(output, document)
     questions = [one for article in document["data"] for one in article["paragraphs"][0]["qas"]]
-    counts = {"rows": len(questions), "without_a_span": sum(one["is_impossible"] for one in questions)}
+    counts = {
+        "rows": len(questions),
+        "without_a_span": sum(one["is_impossible"] for one in questions),
+    }
     text = "Wrote {rows:,} questions. No span answers {without_a_span:,} of them, which are marked impossible"
-    text += f"; {examples.skipped.total():,} without a gold answer were skipped" * bool(examples.skipped)
+    text += f"; {examples.skipped.total():,} without a gold answer were skipped" * bool(
+        examples.skipped
+    )
     emit(counts | {"skipped": examples.skipped.total()}, text.format(**counts), as_json)

@@ -9,9 +9,13 @@ lazy from metalearn.config.profile import load_profile, site_settings
 
 
 def doctor(
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[CONFIG] [NAME=VALUE]...")] = None,
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[CONFIG] [NAME=VALUE]...")
+    ] = None,
     cluster: Cluster = None,
-    wait: Annotated[float, typer.Option(help="Seconds to wait for the test job on the cluster.")] = 600,
+    wait: Annotated[
+        float, typer.Option(help="Seconds to wait for the test job on the cluster.")
+    ] = 600,
     as_json: Json = False,
 ) -> None:
     """Check the install, folders, data and devices. With --cluster, also submit a short test job."""
@@ -20,8 +24,14 @@ def doctor(
     experiment = load_experiment(config or "reptile", overrides, site_settings(profile))
     findings = []
     for finding in examine(experiment, profile, wait):
-        typer.echo(f"{'ok' if finding.ok else 'FAILED':6} {finding.check}: {finding.detail}", err=as_json)
+        typer.echo(
+            f"{'ok' if finding.ok else 'FAILED':6} {finding.check}: {finding.detail}", err=as_json
+        )
         findings.append(finding)
     ok = all(finding.ok for finding in findings)
-    emit({"ok": ok, "checks": list(map(vars, findings))}, "All is well." if ok else "Some checks failed.", as_json)
+    emit(
+        {"ok": ok, "checks": list(map(vars, findings))},
+        "All is well." if ok else "Some checks failed.",
+        as_json,
+    )
     raise typer.Exit(0 if ok else 1)

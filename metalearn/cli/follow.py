@@ -16,12 +16,15 @@ lazy from metalearn.cluster.status import Status, submitted_by, survey
 lazy from metalearn.cluster.status import cancel as cancel_stages
 lazy from metalearn.config.grid import Grid, load_grid
 lazy from metalearn.config.profile import load_profile
-lazy from metalearn.experiments.manifest import Manifest
 lazy from metalearn.report.tables import caveat, cell_results, readable_rows
+lazy from metalearn.runs.manifest import Manifest
 
 Launched = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[GRID] [out=FOLDER]", help="A grid's file, name or folder. The default is the latest."),
+    typer.Argument(
+        metavar="[GRID] [out=FOLDER]",
+        help="A grid's file, name or folder. The default is the latest.",
+    ),
 ]
 _LISTED_STAGES = 40
 
@@ -34,10 +37,19 @@ def status(arguments: Launched = None, cluster: Cluster = None, as_json: Json = 
         emit({}, describe_grid(manifest, statuses), as_json)
         return
     stages = [
-        {"name": name, "parent": manifest.parents[name], "state": s.state, "detail": s.detail, "job": s.job}
+        {
+            "name": name,
+            "parent": manifest.parents[name],
+            "state": s.state,
+            "detail": s.detail,
+            "job": s.job,
+        }
         for name, s in statuses.items()
     ]
-    cells = [{"labels": r.cell.labels, "stages": r.cell.stages, **r.figures} for r in cell_results(manifest)]
+    cells = [
+        {"labels": r.cell.labels, "stages": r.cell.stages, **r.figures}
+        for r in cell_results(manifest)
+    ]
     counts = Counter(status.state for status in statuses.values())
     emit({"grid": manifest.name, "counts": counts, "stages": stages, "cells": cells}, "", as_json)
 
@@ -52,7 +64,9 @@ def logs(
     manifest = find_launched(arguments, cluster)
     names = [name for name in manifest.parents if (stage or "") in name]
     if not names:
-        raise UserError(f"{manifest.name} has no stage '{stage}', {suggestion(stage or '', manifest.parents)}")
+        raise UserError(
+            f"{manifest.name} has no stage '{stage}', {suggestion(stage or '', manifest.parents)}"
+        )
     statuses = survey(manifest.out, manifest.parents)
     names.sort(key=lambda name: {"failed": 2, "running": 1}.get(statuses[name].state, 0))
     for name in reversed(names):
@@ -67,14 +81,19 @@ def logs(
 
 def cancel(
     arguments: Launched = None,
-    stage: Annotated[str | None, typer.Option(help="Only stages with this in their name, and their children.")] = None,
+    stage: Annotated[
+        str | None, typer.Option(help="Only stages with this in their name, and their children.")
+    ] = None,
     cluster: Cluster = None,
     as_json: Json = False,
 ) -> None:
     """Stop a grid's queued and running stages. They stay stopped until the next launch, which carries on."""
     manifest = find_launched(arguments, cluster)
     # Also those of earlier launches with other settings, which the grid's record has since dropped.
-    parents = dict.fromkeys(submitted_by(manifest.out, manifest.name) - manifest.parents.keys()) | manifest.parents
+    parents = (
+        dict.fromkeys(submitted_by(manifest.out, manifest.name) - manifest.parents.keys())
+        | manifest.parents
+    )
     chosen = {
         name: status
         for name, status in survey(manifest.out, parents).items()
@@ -104,7 +123,9 @@ def find_launched(arguments: list[str] | None, cluster: str | None) -> Manifest:
         return Manifest.load(out, name)
     if launched := Manifest.every(out):
         return launched[-1]
-    raise UserError(f"no grid has been launched in {out}. Name one, or give the same `out` or --cluster as at launch")
+    raise UserError(
+        f"no grid has been launched in {out}. Name one, or give the same `out` or --cluster as at launch"
+    )
 
 
 def describe_grid(manifest: Manifest, statuses: dict[str, Status]) -> str:
@@ -119,8 +140,13 @@ def describe_grid(manifest: Manifest, statuses: dict[str, Status]) -> str:
     if notable:
         more = len(notable) - _LISTED_STAGES
         parts.append(
-            table(["stage", "state", "job", ""], notable[:_LISTED_STAGES]) + f"\n... and {more} more" * (more > 0)
+            table(["stage", "state", "job", ""], notable[:_LISTED_STAGES])
+            + f"\n... and {more} more" * (more > 0)
         )
-    counts = ", ".join(f"{count} {state}" for state, count in Counter(s.state for s in statuses.values()).items())
-    parts.append(f"{manifest.name}: {counts or 'no stages'}. Tables: {manifest.folder / 'results.md'} and .csv")
+    counts = ", ".join(
+        f"{count} {state}" for state, count in Counter(s.state for s in statuses.values()).items()
+    )
+    parts.append(
+        f"{manifest.name}: {counts or 'no stages'}. Tables: {manifest.folder / 'results.md'} and .csv"
+    )
     return "\n\n".join(filter(None, parts))

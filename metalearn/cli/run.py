@@ -11,7 +11,9 @@ def run(
     config: Config,
     overrides: Overrides = None,
     cluster: Cluster = None,
-    wait: Annotated[bool, typer.Option("--wait", help="With --cluster, return only when the jobs have ended.")] = False,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="With --cluster, return only when the jobs have ended.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Run one experiment. Finished stages are reused, and a stopped one carries on."""
@@ -20,7 +22,11 @@ def run(
 
 
 def describe_stages(stages: list[dict[str, Any]]) -> str:
-    if waiting := [f"{stage['name']}: {stage['state']}" for stage in stages if stage.get("state", "done") != "done"]:
+    if waiting := [
+        f"{stage['name']}: {stage['state']}"
+        for stage in stages
+        if stage.get("state", "done") != "done"
+    ]:
         return "\n".join([*waiting, "Follow it with `metalearn status`."])
     rows = [
         (stage["name"], task, split, scores["n"], describe_metrics(scores), _remark(stage, task))
@@ -34,7 +40,11 @@ def describe_stages(stages: list[dict[str, Any]]) -> str:
 def describe_metrics(scores: dict[str, Any]) -> str:
     """DROP's two metrics are shown under their own names, and `em` and `f1` would only repeat one of them."""
     hidden = ("n", "em", "f1") if "official_f1" in scores else ("n",)
-    figures = {name: value for name, value in scores.items() if name not in hidden and not isinstance(value, dict)}
+    figures = {
+        name: value
+        for name, value in scores.items()
+        if name not in hidden and not isinstance(value, dict)
+    }
     return ", ".join(f"{name} {value:.2f}" for name, value in figures.items())
 
 

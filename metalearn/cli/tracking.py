@@ -13,17 +13,24 @@ lazy from metalearn.cluster.slurm import Slurm
 lazy from metalearn.cluster.sweep import Sweep
 lazy from metalearn.config.documents import PROFILES, locate
 lazy from metalearn.config.profile import load_profile
-lazy from metalearn.report import upload
+lazy from metalearn.tracking import upload
 
 
 def sweep(
     name: Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep file, or a built-in name.")],
     overrides: Overrides = None,
     cluster: Cluster = None,
-    agents: Annotated[int, typer.Option(min=0, help="Agents to start. With 0, start `wandb agent` yourself.")] = 1,
-    count: Annotated[int | None, typer.Option(min=1, help="The most trials for each agent.")] = None,
+    agents: Annotated[
+        int, typer.Option(min=0, help="Agents to start. With 0, start `wandb agent` yourself.")
+    ] = 1,
+    count: Annotated[
+        int | None, typer.Option(min=1, help="The most trials for each agent.")
+    ] = None,
     trials_as_jobs: Annotated[
-        bool, typer.Option("--trials-as-jobs", help="Keep the agents here, and submit each trial to the cluster.")
+        bool,
+        typer.Option(
+            "--trials-as-jobs", help="Keep the agents here, and submit each trial to the cluster."
+        ),
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -36,7 +43,9 @@ def sweep(
     out, ranks, jobs = planned.experiment.out, planned.prepare(), []
     if profile:
         slurm = Slurm(profile, out, f"sweep-{planned.name}")
-        parameters = slurm.parameters(ranks, one_task=not trials_as_jobs) | {"array_parallelism": profile.max_jobs}
+        parameters = slurm.parameters(ranks, one_task=not trials_as_jobs) | {
+            "array_parallelism": profile.max_jobs
+        }
     else:
         jobs_at_once(agents, ranks)
     agent = Agent(planned.create(), count, str(out), profile.max_requeues if profile else 0)

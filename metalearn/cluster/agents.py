@@ -25,8 +25,15 @@ class Agent:
         count = [f"--count={self.trials}"] if self.trials else []
         command = [sys.executable, "-m", "wandb", "agent", "--forward-signals", *count, self.sweep]
         Path(self.out, "wandb").mkdir(parents=True, exist_ok=True)
-        environment = {"WANDB_ERROR_REPORTING": "false", **os.environ, **variables, "WANDB_DIR": self.out}
-        return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=2, process_group=0)
+        environment = {
+            "WANDB_ERROR_REPORTING": "false",
+            **os.environ,
+            **variables,
+            "WANDB_DIR": self.out,
+        }
+        return subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=2, process_group=0
+        )
 
     def __call__(self) -> None:
         """As a SLURM job, whose trials start their ranks within its allocation."""
@@ -38,7 +45,12 @@ class Agent:
 
 def run_agents_here(agent: Agent, count: int, ranks: int | None) -> None:
     """`ranks` is that of a trial, or None when trials are SLURM jobs and need nothing of this machine."""
-    _wait([agent.start(share_of_machine(index, count, ranks) if ranks else {}) for index in range(count)])
+    _wait(
+        [
+            agent.start(share_of_machine(index, count, ranks) if ranks else {})
+            for index in range(count)
+        ]
+    )
 
 
 def _wait(agents: Sequence[subprocess.Popen[bytes]]) -> None:

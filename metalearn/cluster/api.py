@@ -8,10 +8,10 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from metalearn.cluster.crew import run_on_local_ranks
 from metalearn.cluster.job import Action, Job
 from metalearn.cluster.launch import Launch
 from metalearn.cluster.machine import jobs_at_once
+from metalearn.cluster.pool import run_on_local_ranks
 from metalearn.cluster.status import Status, cancel, survey
 from metalearn.config.experiment import load_experiment
 from metalearn.config.grid import Grid
@@ -20,17 +20,20 @@ from metalearn.config.settings import Experiment
 from metalearn.engine.signals import stop_requests
 from metalearn.engine.world import joined_world
 from metalearn.errors import Interrupted, UserError
-from metalearn.experiments.folders import StageFolder
-from metalearn.experiments.prepare import Preparer
-from metalearn.experiments.recipe import recipes, warn_of_idle_settings
-from metalearn.report.tracking import in_sweep, tracked_trial
+from metalearn.runs.folders import StageFolder
+from metalearn.runs.prepare import Preparer
+from metalearn.tracking.runs import in_sweep, tracked_trial
+from metalearn.training.recipe import recipes, warn_of_idle_settings
 
 Config = str | Path | Mapping[str, Any]
 _SECONDS_BETWEEN_SQUEUES = 15
 
 
 def run(
-    config: Config, overrides: Mapping[str, Any] | None = None, cluster: str | Path | None = None, wait: bool = False
+    config: Config,
+    overrides: Mapping[str, Any] | None = None,
+    cluster: str | Path | None = None,
+    wait: bool = False,
 ) -> dict[str, Any]:
     """Run what is left of an experiment, and return `{"stages": [each stage's result]}`.
 
@@ -44,9 +47,15 @@ def run(
         return _submit(name, experiment, profile, wait) if profile else run_here(experiment, name)
     # A trial is one W&B run, kept by this process, so the stages open none of their own.
     stages = list(map(Preparer(experiment).stage, recipes(experiment, name)))
-    untracked = experiment.model_copy(update={"wandb": experiment.wandb.model_copy(update={"mode": "disabled"})})
+    untracked = experiment.model_copy(
+        update={"wandb": experiment.wandb.model_copy(update={"mode": "disabled"})}
+    )
     with tracked_trial(stages, experiment):
-        return _submit(f"{name}-{stages[-1].name}", untracked, profile, True) if profile else run_here(untracked, name)
+        return (
+            _submit(f"{name}-{stages[-1].name}", untracked, profile, True)
+            if profile
+            else run_here(untracked, name)
+        )
 
 
 def run_here(experiment: Experiment, name: str) -> dict[str, Any]:
@@ -54,7 +63,9 @@ def run_here(experiment: Experiment, name: str) -> dict[str, Any]:
     return {"stages": [StageFolder(experiment.out, stage.name).result() for stage in job.stages]}
 
 
-def perform(experiment: Experiment, name: str, action: Action = "run") -> tuple[Job, dict[str, Any]]:
+def perform(
+    experiment: Experiment, name: str, action: Action = "run"
+) -> tuple[Job, dict[str, Any]]:
     under_torchrun = "RANK" in os.environ and "WORLD_SIZE" in os.environ
     ranks = int(os.environ["WORLD_SIZE"]) if under_torchrun else experiment.parallel.ranks
     jobs_at_once(1, int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if under_torchrun else ranks)
@@ -62,7 +73,12 @@ def perform(experiment: Experiment, name: str, action: Action = "run") -> tuple[
     warn_of_idle_settings([experiment])
 
     def prepare() -> tuple[Job, Job]:
-        job = Job(runtime=runtime, stages=list(map(Preparer(runtime).stage, wanted)), action=action, group=name)
+        job = Job(
+            runtime=runtime,
+            stages=list(map(Preparer(runtime).stage, wanted)),
+            action=action,
+            group=name,
+        )
         return job, job.unfinished()
 
     with redirect_stdout(sys.stderr):  # DeepSpeed prints
@@ -85,7 +101,12 @@ def _submit(name: str, experiment: Experiment, profile: Profile, wait: bool) -> 
         "stages": [
             folder.result() | {"state": "done"}
             if folder.done
-            else {"name": stage, "dir": str(folder.path), "scores": {}, "state": statuses[stage].state}
+            else {
+                "name": stage,
+                "dir": str(folder.path),
+                "scores": {},
+                "state": statuses[stage].state,
+            }
             for stage, folder in folders.items()
         ]
     }

@@ -17,7 +17,9 @@ class Array:
     """Earlier arrays that must have ended, well or not, for there to be room."""
 
 
-def arrange(parents: Mapping[str, str | None], ranks: Mapping[str, int], max_jobs: int, max_size: int) -> list[Array]:
+def arrange(
+    parents: Mapping[str, str | None], ranks: Mapping[str, int], max_jobs: int, max_size: int
+) -> list[Array]:
     """`parents` gives, for each stage to submit, the unfinished stage that it waits for.
 
     An array's elements share one dependency and one shape, so there is an array for each parent and rank count.

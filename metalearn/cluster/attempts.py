@@ -76,7 +76,9 @@ class Attempt:
             if int(rank) in told:
                 return told[int(rank)].read_text(encoding="utf-8")
         if told and not first:
-            return min(told.values(), key=lambda path: path.stat().st_mtime_ns).read_text(encoding="utf-8")
+            return min(told.values(), key=lambda path: path.stat().st_mtime_ns).read_text(
+                encoding="utf-8"
+            )
         if verdict := _SLURM_VERDICT.search(log):
             return verdict[1] and f"ended by SLURM: {verdict[1].lower()}"
         if first:
@@ -88,6 +90,10 @@ class Attempt:
         try:
             with self.log().open("rb") as file:
                 file.seek(max(0, self.log().stat().st_size - 2**16))
-                return file.read().decode(errors="replace").rpartition("Starting with JobEnvironment")[2]
+                return (
+                    file.read()
+                    .decode(errors="replace")
+                    .rpartition("Starting with JobEnvironment")[2]
+                )
         except FileNotFoundError:
             return ""

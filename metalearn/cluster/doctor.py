@@ -16,26 +16,28 @@ from metalearn.cluster.status import cancel, survey
 from metalearn.config.profile import Profile
 from metalearn.config.settings import Experiment
 from metalearn.errors import NotPrepared, UserError, describe
-from metalearn.experiments.prepare import Preparer
-from metalearn.experiments.recipe import recipes
-from metalearn.experiments.software import versions
 from metalearn.paths import exists
-lazy from metalearn.cluster.crew import run_on_local_ranks
+from metalearn.runs.prepare import Preparer
+from metalearn.training.recipe import recipes
+from metalearn.training.software import versions
 lazy from metalearn.cluster.in_job import StageTask
+lazy from metalearn.cluster.pool import run_on_local_ranks
 lazy from metalearn.cluster.slurm import Slurm
-lazy from metalearn.report.upload import logged_in
+lazy from metalearn.tracking.upload import logged_in
 
 _RANKS = "{ranks} rank(s) on {device} agree on an all-reduce, and will train in {precision}"
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     check: str
     ok: bool
     detail: str
 
 
-def examine(experiment: Experiment, profile: Profile | None, wait_seconds: float) -> Iterator[Finding]:
+def examine(
+    experiment: Experiment, profile: Profile | None, wait_seconds: float
+) -> Iterator[CheckResult]:
     checks: dict[str, Callable[[], str]] = {
         "install": _install,
         "out": lambda: _folder(experiment.out),
@@ -50,9 +52,9 @@ def examine(experiment: Experiment, profile: Profile | None, wait_seconds: float
         checks["collectives"] = lambda: _ranks_here(experiment)
     for name, check in checks.items():
         try:
-            yield Finding(name, True, check())
+            yield CheckResult(name, True, check())
         except Exception as error:  # whatever is broken, the other checks still run
-            yield Finding(name, False, describe(error))
+            yield CheckResult(name, False, describe(error))
 
 
 def _install() -> str:
@@ -82,18 +84,24 @@ def _wandb(experiment: Experiment) -> str:
     if experiment.wandb.mode != "auto":
         return experiment.wandb.mode
     return (
-        "logged in" if logged_in() else "not logged in, so runs are logged offline; `metalearn sync` sends them later"
+        "logged in"
+        if logged_in()
+        else "not logged in, so runs are logged offline; `metalearn sync` sends them later"
     )
 
 
 def _ranks_here(experiment: Experiment) -> str:
-    runtime = experiment.runtime().with_ranks(torch.cuda.device_count() or max(2, experiment.parallel.ranks))
+    runtime = experiment.runtime().with_ranks(
+        torch.cuda.device_count() or max(2, experiment.parallel.ranks)
+    )
     return _RANKS.format(**run_on_local_ranks(Job(runtime=runtime, action="check")))
 
 
 def _scheduler(experiment: Experiment, profile: Profile) -> str:
     slurm = Slurm(profile, experiment.out, "doctor")
-    scheduler.command("sbatch", "--test-only", input=slurm.script(slurm.parameters(experiment.parallel.ranks)))
+    scheduler.command(
+        "sbatch", "--test-only", input=slurm.script(slurm.parameters(experiment.parallel.ranks))
+    )
     release = scheduler.command("sbatch", "--version").strip()
     return f"{release} accepts the profile; arrays hold up to {scheduler.array_limit()} jobs"
 
@@ -102,14 +110,22 @@ def _ranks_in_a_job(experiment: Experiment, profile: Profile, wait_seconds: floa
     out = experiment.out
     slurm = Slurm(profile.model_copy(update={"time": min(profile.time, 10)}), out, "doctor")
     attempt = Attempt.new(out, "doctor")
-    attempt.job.write_text(Job(runtime=experiment.runtime(), action="check").model_dump_json(), encoding="utf-8")
-    (job,) = slurm.submit(slurm.parameters(experiment.parallel.ranks), [StageTask(str(attempt.folder), 0)])
+    attempt.job.write_text(
+        Job(runtime=experiment.runtime(), action="check").model_dump_json(), encoding="utf-8"
+    )
+    (job,) = slurm.submit(
+        slurm.parameters(experiment.parallel.ranks), [StageTask(str(attempt.folder), 0)]
+    )
     attempt.submit(slurm_id=job, logs=str(slurm.logs))
     deadline = time.monotonic() + wait_seconds
     try:
-        while (status := survey(out, {"doctor": None})["doctor"]).live and not exists(attempt.outcome):
+        while (status := survey(out, {"doctor": None})["doctor"]).live and not exists(
+            attempt.outcome
+        ):
             if time.monotonic() > deadline:
-                raise UserError(f"test job {job} is still {status.state} ({status.detail}). Try a longer --wait")
+                raise UserError(
+                    f"test job {job} is still {status.state} ({status.detail}). Try a longer --wait"
+                )
             time.sleep(3)
     finally:
         cancel(survey(out, {"doctor": None}))

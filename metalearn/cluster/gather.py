@@ -1,9 +1,9 @@
 """What follows each finished stage: the grid's tables, and giving back disk."""
 
 from metalearn.cluster.status import submitted_by, survey
-from metalearn.experiments.disk import prune_models
-from metalearn.experiments.manifest import Manifest
 from metalearn.report.tables import cell_results, write_tables
+from metalearn.runs.disk import prune_models
+from metalearn.runs.manifest import Manifest
 
 
 def gather(manifest: Manifest) -> None:

@@ -22,8 +22,8 @@ from metalearn.errors import Interrupted, UserError, describe
 from metalearn.files import digest
 from metalearn.paths import exists
 lazy from metalearn.cluster.gather import gather, is_settled
-lazy from metalearn.experiments.manifest import Manifest
-lazy from metalearn.report.tracking import log_summary
+lazy from metalearn.runs.manifest import Manifest
+lazy from metalearn.tracking.runs import log_summary
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,9 @@ class StageTask:
             raise UserError(_gave_up(self.max_requeues))
         _describe_ranks(self.folder)
         if rank == 0:
-            threading.Thread(target=self._requeue_before_the_kill, args=(attempt, stop), daemon=True).start()
+            threading.Thread(
+                target=self._requeue_before_the_kill, args=(attempt, stop), daemon=True
+            ).start()
 
     def _requeue_before_the_kill(self, attempt: Attempt, stop: StopRequest) -> None:
         """Once SLURM is ending the job, SIGKILL follows in seconds, whether or not the ranks have saved."""
@@ -105,7 +107,9 @@ def requeue_unless_cancelled(max_requeues: int) -> bool:
 
 
 def _job_id() -> str:
-    if "SLURM_ARRAY_JOB_ID" in os.environ:  # for an array's last element, SLURM_JOB_ID is the whole array
+    if (
+        "SLURM_ARRAY_JOB_ID" in os.environ
+    ):  # for an array's last element, SLURM_JOB_ID is the whole array
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     return os.environ["SLURM_JOB_ID"]
 
@@ -119,7 +123,9 @@ def _describe_ranks(folder: str) -> None:
     TorchDistributedEnvironment().export(set_cuda_visible_devices=False, overwrite=True)
     os.environ.setdefault("OMP_NUM_THREADS", os.environ.get("SLURM_CPUS_PER_TASK", "1"))
     # Its default is in the home folder, where NFS can make it hang at exit.
-    os.environ.setdefault("TRITON_CACHE_DIR", str(Path(tempfile.gettempdir(), f"triton-{os.getuid()}")))
+    os.environ.setdefault(
+        "TRITON_CACHE_DIR", str(Path(tempfile.gettempdir(), f"triton-{os.getuid()}"))
+    )
     if os.environ["SLURM_JOB_NUM_NODES"] == "1":
         name = digest([folder, os.environ["SLURM_JOB_ID"], restarts()])[:16]
         os.environ.update(on_one_machine(Path(tempfile.gettempdir(), f"metalearn-{name}")))

@@ -8,15 +8,15 @@ from pydantic import Field
 
 from metalearn.config.settings import Runtime, Settings
 from metalearn.engine.signals import StopRequest
-from metalearn.experiments.folders import StageFolder, to_run
-from metalearn.experiments.stage import Stage
 from metalearn.methods import METHODS
-from metalearn.report.tracking import tracked_stage
+from metalearn.runs.folders import StageFolder, to_run
 from metalearn.tasks import KINDS
+from metalearn.tracking.runs import tracked_stage
+from metalearn.training.stage import Stage
 lazy from metalearn.engine.selftest import check_collectives
 lazy from metalearn.engine.world import World
-lazy from metalearn.experiments.bench import time_scoring, time_training
-lazy from metalearn.experiments.execute import execute
+lazy from metalearn.runs.execute import execute
+lazy from metalearn.training.bench import time_scoring, time_training
 
 Action = Literal["run", "time steps", "time scoring", "check"]
 

@@ -19,12 +19,12 @@ from metalearn.cluster.status import Status, cancel, launcher_lock, survey
 from metalearn.config.grid import Cell, Grid, select
 from metalearn.config.profile import Profile
 from metalearn.errors import UserError
-from metalearn.experiments.disk import DiskEstimate, estimate_disk
-from metalearn.experiments.folders import StageFolder
-from metalearn.experiments.manifest import Manifest
-from metalearn.experiments.plan import Plan, plan_cells
-from metalearn.locks import Lock
-from metalearn.report.tracking import log_summary
+from metalearn.runs.disk import DiskEstimate, estimate_disk
+from metalearn.runs.folders import StageFolder
+from metalearn.runs.locks import Lock
+from metalearn.runs.manifest import Manifest
+from metalearn.runs.plan import Plan, plan_cells
+from metalearn.tracking.runs import log_summary
 lazy from metalearn.cluster.slurm import Slurm
 
 log = logging.getLogger(__name__)
@@ -52,10 +52,14 @@ class Launch:
         grid, out = self.grid, self.grid.runtime.out
         cells = grid.cells()
         chosen = select(cells, self.only)
-        self._check_layouts({experiment.parallel.ranks for cell in chosen for experiment in cell.experiments})
+        self._check_layouts(
+            {experiment.parallel.ranks for cell in chosen for experiment in cell.experiments}
+        )
         self.chosen, self.plan = chosen, plan_cells(grid, cells, chosen, self.dry_run)
         parents = {name: planned.parent for name, planned in self.plan.stages.items()}
-        shown = grid.settings.model_dump(include={"quoted", "quoted_by_type", "note", "keep_models"})
+        shown = grid.settings.model_dump(
+            include={"quoted", "quoted_by_type", "note", "keep_models"}
+        )
         self.manifest = Manifest(
             out, grid.name, self.plan.cells, parents, wandb=grid.runtime.wandb.model_dump(), **shown
         )
@@ -70,19 +74,31 @@ class Launch:
             with SoftFileLease(out / ".locks" / "launch"):
                 self._decide()
                 if self.disk.models > self.disk.free:
-                    raise UserError(f"{grid.name} needs {self.disk}. Choose another `out`, or set keep_models=best")
-                log.info("%s: %d of %d stages to run; %s", grid.name, len(self.to_run), len(self.statuses), self.disk)
+                    raise UserError(
+                        f"{grid.name} needs {self.disk}. Choose another `out`, or set keep_models=best"
+                    )
+                log.info(
+                    "%s: %d of %d stages to run; %s",
+                    grid.name,
+                    len(self.to_run),
+                    len(self.statuses),
+                    self.disk,
+                )
                 self.manifest.save()
                 for name in self.statuses:
                     StageFolder(out, name).tidy_after_a_kill()
                 gather(self.manifest)
                 cancel({name: self.statuses[name] for name in self.to_run})
                 if self.profile:
-                    self._slurm.submit_arrays(self._arrays(), self._live_jobs(), self._attempt, grid.name)
+                    self._slurm.submit_arrays(
+                        self._arrays(), self._live_jobs(), self._attempt, grid.name
+                    )
                     return
                 attempts = self._claim(until_done)
             if attempts:
-                LocalRunner(self.plan.stages, attempts, self._at_once).run(lambda: gather(self.manifest))
+                LocalRunner(self.plan.stages, attempts, self._at_once).run(
+                    lambda: gather(self.manifest)
+                )
         if self.to_run and is_settled(self.manifest):
             log_summary(self.manifest)
 
@@ -116,12 +132,15 @@ class Launch:
         self.disk = estimate_disk(stages, self.grid.settings.keep_models, self._at_once, out)
 
     def _live_jobs(self) -> dict[str, str]:
-        return {name: status.job for name, status in self.statuses.items() if status.live and status.job}
+        return {
+            name: status.job for name, status in self.statuses.items() if status.live and status.job
+        }
 
     def _arrays(self) -> list[Array]:
         unfinished = {name for name, status in self.statuses.items() if status.state != "done"}
         waits_for = {
-            name: parent if (parent := self.plan.stages[name].parent) in unfinished else None for name in self.to_run
+            name: parent if (parent := self.plan.stages[name].parent) in unfinished else None
+            for name in self.to_run
         }
         for parent in set(waits_for.values()) - {None, *self.to_run, *self._live_jobs()}:
             raise UserError(f"{parent} is running outside SLURM. Wait for it, or cancel it")

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from metalearn.cluster.attempts import Attempt
-from metalearn.cluster.crew import POLL_SECONDS, Crew
 from metalearn.cluster.machine import share_of_machine
+from metalearn.cluster.pool import POLL_SECONDS, WorkerPool
 from metalearn.cluster.status import survey
 from metalearn.engine.signals import StopRequest, stop_requests
 from metalearn.errors import Interrupted, UserError
-from metalearn.experiments.folders import StageFolder
-from metalearn.experiments.plan import Planned
 from metalearn.paths import exists, has_appeared
+from metalearn.runs.folders import StageFolder
+from metalearn.runs.plan import Planned
 
 log = logging.getLogger(__name__)
 
@@ -23,17 +23,19 @@ _SECONDS_BETWEEN_REPORTS = 30
 @dataclass
 class _Slot:
     index: int
-    crew: Crew | None = None
+    pool: WorkerPool | None = None
     stage: str | None = None
 
     def dismiss(self) -> None:
-        if self.crew:
-            self.crew.close()
-        self.crew = self.stage = None
+        if self.pool:
+            self.pool.close()
+        self.pool = self.stage = None
 
 
 class LocalRunner:
-    def __init__(self, stages: Mapping[str, Planned], attempts: Mapping[str, Attempt], jobs: int) -> None:
+    def __init__(
+        self, stages: Mapping[str, Planned], attempts: Mapping[str, Attempt], jobs: int
+    ) -> None:
         self._stages, self._waiting, self._total = stages, dict(attempts), len(attempts)
         self._out = next(iter(stages.values())).runtime.out
         self._slots = [_Slot(index) for index in range(jobs)]
@@ -93,25 +95,27 @@ class LocalRunner:
 
     def _is_coming(self, parent: str) -> bool:
         """Whether another launcher is making this stage's model, or just has."""
-        return survey(self._out, {parent: None})[parent].live or exists(StageFolder(self._out, parent).model)
+        return survey(self._out, {parent: None})[parent].live or exists(
+            StageFolder(self._out, parent).model
+        )
 
     def _start(self, slot: _Slot, name: str) -> None:
         ranks, attempt = self._stages[name].runtime.parallel.ranks, self._waiting.pop(name)
-        if not slot.crew or slot.crew.size != ranks or slot.crew.stopping:
+        if not slot.pool or slot.pool.size != ranks or slot.pool.stopping:
             slot.dismiss()
-            slot.crew = Crew(ranks, share_of_machine(slot.index, len(self._slots), ranks))
+            slot.pool = WorkerPool(ranks, share_of_machine(slot.index, len(self._slots), ranks))
         attempt.log().touch()
-        slot.crew.begin(attempt, to_log=True)
+        slot.pool.begin(attempt, to_log=True)
         slot.stage = name
         log.info("%s: started (%d of %d)", name, self._total - len(self._waiting), self._total)
 
     def _ended(self, slot: _Slot, stop: bool) -> bool:
-        assert slot.crew
-        attempt = slot.crew.attempt
+        assert slot.pool
+        attempt = slot.pool.attempt
         if stop or has_appeared(attempt.cancelled):
-            slot.crew.stop()
+            slot.pool.stop()
         try:
-            if not slot.crew.finished():
+            if not slot.pool.finished():
                 return False
             slot.stage = None
         except Interrupted:

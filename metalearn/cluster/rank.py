@@ -30,7 +30,9 @@ def work(attempts: Iterable[Attempt], stop: StopRequest) -> None:
             try:
                 # torch loads only here, now that signals are caught and failures recorded: it takes seconds.
                 job = Job.model_validate_json(attempt.job.read_bytes())
-                world = world or stack.enter_context(joined_world(job.runtime.parallel.timeout_minutes))
+                world = world or stack.enter_context(
+                    joined_world(job.runtime.parallel.timeout_minutes)
+                )
                 findings = job.perform(world, stop)
             except Exception as error:
                 if not isinstance(error, UserError | Interrupted | OSError):

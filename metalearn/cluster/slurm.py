@@ -20,13 +20,15 @@ from metalearn.cluster.in_job import StageTask
 from metalearn.cluster.snapshot import snapshot_path, take_snapshot
 from metalearn.config.profile import Profile
 from metalearn.errors import UserError
-from metalearn.report.tracking import TRIAL_VARIABLES
+from metalearn.tracking.runs import TRIAL_VARIABLES
 
 
 class Slurm:
     def __init__(self, profile: Profile, out: Path, name: str) -> None:
         if "%" in str(out) or "\\" in str(out) or not str(out).isprintable():
-            raise UserError(f"SLURM cannot write logs under {str(out)!r}: choose an `out` with no %, \\ or line break")
+            raise UserError(
+                f"SLURM cannot write logs under {str(out)!r}: choose an `out` with no %, \\ or line break"
+            )
         self.profile, self.logs, self._code = profile, out / "slurm", snapshot_path(out)
         self._name = name
 
@@ -73,7 +75,9 @@ class Slurm:
         }
 
     def _setup(self) -> list[str]:
-        modules = [f"module load {shlex.quote(module)} || exit 1" for module in self.profile.modules]
+        modules = [
+            f"module load {shlex.quote(module)} || exit 1" for module in self.profile.modules
+        ]
         return [
             *self.profile.setup,
             *modules,
@@ -81,7 +85,9 @@ class Slurm:
             f"export PYTHONSAFEPATH=1 PYTHONPATH={shlex.quote(str(self._code))}${{PYTHONPATH:+:$PYTHONPATH}}",
         ]
 
-    def array_parameters(self, array: Array, job_of: Mapping[str, str], array_ids: Sequence[str]) -> dict[str, Any]:
+    def array_parameters(
+        self, array: Array, job_of: Mapping[str, str], array_ids: Sequence[str]
+    ) -> dict[str, Any]:
         conditions = [f"afterok:{job_of[array.parent]}"] if array.parent else []
         if array.after:
             conditions.append("afterany:" + ":".join(array_ids[index] for index in array.after))
@@ -93,15 +99,23 @@ class Slurm:
     def script(self, parameters: dict[str, Any], count: int = 1) -> str:
         """What `submit` would hand to sbatch. It needs no cluster."""
         command = f"{shlex.quote(sys.executable)} -u -m submitit.core._submit {shlex.quote(str(self.logs))}"
-        return _make_sbatch_string(command, self.logs, map_count=count if count > 1 else None, **parameters)
+        return _make_sbatch_string(
+            command, self.logs, map_count=count if count > 1 else None, **parameters
+        )
 
     def scripts(self, arrays: Sequence[Array], job_of: Mapping[str, str]) -> list[str]:
         """With made-up job ids where one array waits for another."""
         ids, job_of = [f"ARRAY{number + 1}" for number in range(len(arrays))], dict(job_of)
         for array, array_id in zip(arrays, ids, strict=True):
             many = len(array.stages) > 1
-            job_of |= {name: f"{array_id}_{index}" if many else array_id for index, name in enumerate(array.stages)}
-        return [self.script(self.array_parameters(array, job_of, ids), len(array.stages)) for array in arrays]
+            job_of |= {
+                name: f"{array_id}_{index}" if many else array_id
+                for index, name in enumerate(array.stages)
+            }
+        return [
+            self.script(self.array_parameters(array, job_of, ids), len(array.stages))
+            for array in arrays
+        ]
 
     def submit(self, parameters: dict[str, Any], tasks: Sequence[Callable[[], None]]) -> list[str]:
         scheduler.command("sbatch", "--version")
@@ -115,7 +129,11 @@ class Slurm:
             raise UserError(f"sbatch refused the job: {' '.join(str(error).split())}") from None
 
     def submit_arrays(
-        self, arrays: Sequence[Array], job_of: Mapping[str, str], attempt: Callable[[str], Attempt], grid: str
+        self,
+        arrays: Sequence[Array],
+        job_of: Mapping[str, str],
+        attempt: Callable[[str], Attempt],
+        grid: str,
     ) -> None:
         job_of, ids = dict(job_of), list[str]()
         for number, array in enumerate(arrays):
@@ -125,7 +143,9 @@ class Slurm:
                 jobs = self.submit(self.array_parameters(array, job_of, ids), tasks)
             except UserError as error:
                 queued = sum(len(earlier.stages) for earlier in arrays[:number])
-                raise UserError(f"{error} ({queued} stages were submitted; launch again for the rest)") from None
+                raise UserError(
+                    f"{error} ({queued} stages were submitted; launch again for the rest)"
+                ) from None
             for one, job in zip(attempts, jobs, strict=True):
                 one.submit(grid=grid, slurm_id=job, logs=str(self.logs))
             job_of |= dict(zip(array.stages, jobs, strict=True))
@@ -135,7 +155,9 @@ class Slurm:
 @contextmanager
 def _outside_any_job() -> Iterator[None]:
     """Hide from sbatch the job or sweep trial that we may be in, and keep the user's own settings for SLURM."""
-    settings = {key: value for key, value in os.environ.items() if key.startswith(("SLURM_CONF", "SBATCH_"))}
+    settings = {
+        key: value for key, value in os.environ.items() if key.startswith(("SLURM_CONF", "SBATCH_"))
+    }
     with submitit.helpers.clean_env(extra_names=TRIAL_VARIABLES):
         os.environ.update(settings)
         yield

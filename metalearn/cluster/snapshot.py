@@ -4,15 +4,23 @@ import shutil
 from pathlib import Path
 
 from metalearn.config.documents import BUILT_IN_ROOT, PACKAGE
-from metalearn.experiments.software import COMMIT_FILE, commit
 from metalearn.files import digest, file_digest, publishing
 from metalearn.paths import descendants, exists
+from metalearn.training.software import COMMIT_FILE, commit
 
 
 def _files() -> dict[Path, Path]:
     """Source files and built-in settings, by their place in a snapshot. Nothing else that lies about is copied."""
-    code = {path.relative_to(PACKAGE): path for path in descendants(PACKAGE) if path.suffix in (".py", ".html")}
-    built_in = [path for path in descendants(BUILT_IN_ROOT / "configs") if path.suffix in (".yaml", ".tsv", ".jsonl")]
+    code = {
+        path.relative_to(PACKAGE): path
+        for path in descendants(PACKAGE)
+        if path.suffix in (".py", ".html")
+    }
+    built_in = [
+        path
+        for path in descendants(BUILT_IN_ROOT / "configs")
+        if path.suffix in (".yaml", ".tsv", ".jsonl")
+    ]
     return code | {path.relative_to(BUILT_IN_ROOT): path for path in built_in}
 
 

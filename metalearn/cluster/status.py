@@ -8,9 +8,9 @@ from typing import Literal
 
 from metalearn.cluster import scheduler
 from metalearn.cluster.attempts import Attempt
-from metalearn.experiments.folders import StageFolder, to_run
-from metalearn.locks import is_held
 from metalearn.paths import exists, matching
+from metalearn.runs.folders import StageFolder, to_run
+from metalearn.runs.locks import is_held
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,9 @@ def survey(out: Path, parents: Mapping[str, str | None]) -> dict[str, Status]:
     def unfinished(name: str) -> Status:
         attempt = Attempt.latest(out, name)
         submission = attempt.submission() if attempt else {}
-        if not attempt or not submission or exists(attempt.outcome):  # what it made has since been deleted
+        if (
+            not attempt or not submission or exists(attempt.outcome)
+        ):  # what it made has since been deleted
             return Status("new", StageFolder(out, name).progress())
         job, started = submission.get("slurm_id"), exists(attempt.log())
         if exists(attempt.cancelled):
@@ -48,8 +50,14 @@ def survey(out: Path, parents: Mapping[str, str | None]) -> dict[str, Status]:
             if state == "PENDING":
                 return Status("queued", "" if reason == "None" else reason, attempt, job)
             return Status("running", StageFolder(out, name).progress(), attempt, job)
-        if not job and lives(submission["launcher"]) and not any(matching(attempt.folder, "*.cause")):
-            return Status("running" if started else "queued", StageFolder(out, name).progress(), attempt)
+        if (
+            not job
+            and lives(submission["launcher"])
+            and not any(matching(attempt.folder, "*.cause"))
+        ):
+            return Status(
+                "running" if started else "queued", StageFolder(out, name).progress(), attempt
+            )
         parent = parents[name]
         if not started and parent and statuses[parent].state in ("failed", "blocked", "cancelled"):
             return Status("blocked", f"{parent} did not finish", attempt, job)
@@ -69,7 +77,11 @@ def survey(out: Path, parents: Mapping[str, str | None]) -> dict[str, Status]:
 def submitted_by(out: Path, grid: str) -> set[str]:
     """The stages whose latest attempt was this grid's."""
     attempts = {path.name: Attempt.latest(out, path.name) for path in matching(out, "jobs/*")}
-    return {name for name, attempt in attempts.items() if attempt and attempt.submission().get("grid") == grid}
+    return {
+        name
+        for name, attempt in attempts.items()
+        if attempt and attempt.submission().get("grid") == grid
+    }
 
 
 def cancel(statuses: Mapping[str, Status]) -> list[str]:

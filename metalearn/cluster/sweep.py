@@ -15,9 +15,9 @@ from metalearn.config.experiment import load_experiment, resolve
 from metalearn.config.overrides import merge, parse_overrides
 from metalearn.config.profile import Profile, site_settings
 from metalearn.errors import UserError, describe
-from metalearn.experiments.prepare import Preparer
-from metalearn.experiments.recipe import recipes
-lazy from metalearn.report.upload import reaching_server
+from metalearn.runs.prepare import Preparer
+from metalearn.training.recipe import recipes
+lazy from metalearn.tracking.upload import reaching_server
 
 METRIC = {"name": "dev_score", "goal": "maximize"}
 
@@ -25,19 +25,31 @@ METRIC = {"name": "dev_score", "goal": "maximize"}
 class Sweep:
     """A sweep file, checked and ready to send. Its trials name absolute paths, so agents may start anywhere."""
 
-    def __init__(self, name: str, overrides: Sequence[str], profile: Profile | None, trial_options: Sequence[str]):
+    def __init__(
+        self,
+        name: str,
+        overrides: Sequence[str],
+        profile: Profile | None,
+        trial_options: Sequence[str],
+    ):
         path = locate(name, SWEEPS)
         self.name, self.document = path.stem, read_document(path)
         match self.document.get("command"):
             case ["metalearn", "run", config, *own, "${args}"]:
                 self._config = locate(config, EXPERIMENTS, beside=path.parent)
             case _:
-                raise UserError(f"{path}: `command` must be [metalearn, run, CONFIG, any NAME=VALUE, '${{args}}']")
+                raise UserError(
+                    f"{path}: `command` must be [metalearn, run, CONFIG, any NAME=VALUE, '${{args}}']"
+                )
         if self.document.setdefault("metric", METRIC) != METRIC:
-            raise UserError(f"{path}: the metric must be {METRIC}, because trials report dev scores alone")
+            raise UserError(
+                f"{path}: the metric must be {METRIC}, because trials report dev scores alone"
+            )
         if not isinstance(self.document.get("parameters"), dict):
             raise UserError(f"{path}: `parameters` is missing")
-        self._fixed = merge(resolve(parse_overrides(map(str, own)), path.parent), site_settings(profile))
+        self._fixed = merge(
+            resolve(parse_overrides(map(str, own)), path.parent), site_settings(profile)
+        )
         self._fixed = merge(self._fixed, resolve(parse_overrides(overrides), Path.cwd()))
         self.experiment = load_experiment(self._config, self._fixed)
         places = self.experiment.model_dump(mode="json", include={"out", "cache", "data_dir"})
@@ -57,12 +69,17 @@ class Sweep:
         """Check each parameter's values in turn, and fetch and tokenise for them. Returns the most ranks of a trial."""
         values = dict(_values(self.document["parameters"]))
         first = {name: options[0] for name, options in values.items()}
-        trials = [first, *(first | {name: value} for name, options in values.items() for value in options[1:])]
+        trials = [
+            first,
+            *(first | {name: value} for name, options in values.items() for value in options[1:]),
+        ]
         experiments = [load_experiment(self._config, trial, self._fixed) for trial in trials]
         preparer = Preparer(self.experiment)
         for chain in [recipes(experiment, self.name) for experiment in experiments]:
             if not chain[-1].chosen_on:
-                raise UserError(f"{self.name}: its last stage has no dev set, so trials would have nothing to report")
+                raise UserError(
+                    f"{self.name}: its last stage has no dev set, so trials would have nothing to report"
+                )
             preparer.stage(chain[-1])
         return max(experiment.parallel.ranks for experiment in experiments)
 
@@ -71,14 +88,20 @@ class Sweep:
         settings = self.experiment.wandb
         with reaching_server() as has_login, redirect_stdout(sys.stderr):
             if settings.mode == "disabled" or not has_login:
-                raise UserError("a sweep is run by the W&B server: run `wandb login`, and do not disable W&B")
+                raise UserError(
+                    "a sweep is run by the W&B server: run `wandb login`, and do not disable W&B"
+                )
             try:
-                sweep_id = wandb.sweep(self.document, entity=settings.entity, project=settings.project)
+                sweep_id = wandb.sweep(
+                    self.document, entity=settings.entity, project=settings.project
+                )
             except wandb.Error as error:
                 raise UserError(f"W&B did not create the sweep ({describe(error)})") from None
             finally:
                 wandb.teardown()  # left until exit, it prints a traceback
-        entity = settings.entity or os.environ.get("WANDB_ENTITY")  # the client leaves the login's default there
+        entity = settings.entity or os.environ.get(
+            "WANDB_ENTITY"
+        )  # the client leaves the login's default there
         return "/".join(filter(None, [entity, settings.project, sweep_id]))
 
 
@@ -92,9 +115,13 @@ def _values(parameters: Document, prefix: str = "") -> Iterator[tuple[str, list[
                 yield prefix + name, values
             case {"value": value}:
                 yield prefix + name, [value]
-            case {"min": low, "max": high} if not space.get("distribution", "").endswith("log_uniform"):
+            case {"min": low, "max": high} if not space.get("distribution", "").endswith(
+                "log_uniform"
+            ):
                 yield prefix + name, [low, high]
             case dict():
                 continue  # no bounds to check, or bounds that are exponents
             case _:
-                raise UserError(f"sweep parameter {prefix}{name} needs `values`, `value`, or `min` and `max`")
+                raise UserError(
+                    f"sweep parameter {prefix}{name} needs `values`, `value`, or `min` and `max`"
+                )

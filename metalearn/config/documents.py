@@ -26,11 +26,16 @@ PROFILES = BUILT_IN_ROOT / "slurm"
 
 def locate(name: str | Path, *built_ins: Path, beside: Path = Path()) -> Path:
     """The file that `name` stands for: a path from `beside`, or else a built-in one."""
-    for path in (beside / Path(name).expanduser(), *(folder / f"{name}.yaml" for folder in built_ins)):
+    for path in (
+        beside / Path(name).expanduser(),
+        *(folder / f"{name}.yaml" for folder in built_ins),
+    ):
         if is_file(path):
             return path.absolute()
     known = {path.stem for folder in built_ins for path in matching(folder, "*.yaml")}
-    raise UserError(f"'{name}' is neither a file nor a built-in name; {suggestion(str(name), known)}")
+    raise UserError(
+        f"'{name}' is neither a file nor a built-in name; {suggestion(str(name), known)}"
+    )
 
 
 def parse_yaml(text: str | bytes, origin: str) -> Any:
@@ -59,7 +64,9 @@ def to_yaml(value: Any) -> str:
     return text.getvalue()
 
 
-def validate[Model: BaseModel](model: type[Model], document: Any, origin: str, under: str | None = None) -> Model:
+def validate[Model: BaseModel](
+    model: type[Model], document: Any, origin: str, under: str | None = None
+) -> Model:
     try:
         return model.model_validate(document)
     except ValidationError as error:

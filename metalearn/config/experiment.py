@@ -5,7 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from metalearn.config.documents import EXPERIMENTS, SOURCES, Document, locate, read_document, validate
+from metalearn.config.documents import (
+    EXPERIMENTS,
+    SOURCES,
+    Document,
+    locate,
+    read_document,
+    validate,
+)
 from metalearn.config.overrides import merge, nested
 from metalearn.config.settings import SPLITS, Experiment, Task
 from metalearn.errors import UserError
@@ -13,7 +20,9 @@ from metalearn.paths import is_dir, is_file
 
 
 def load_experiment(
-    config: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None, site: Document | None = None
+    config: str | Path | Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    site: Document | None = None,
 ) -> Experiment:
     """A `site`'s settings lie over the file's, and under the `overrides`."""
     if isinstance(config, Mapping):
@@ -22,10 +31,14 @@ def load_experiment(
         document, origin = read_experiment(config), str(config)
     if document.keys() & {"axes", "rows"}:
         raise UserError(f"{origin} is a grid. Run it with `metalearn grid`")
-    return validate(Experiment, merge(merge(document, site or {}), resolve(overrides or {}, Path.cwd())), origin)
+    return validate(
+        Experiment, merge(merge(document, site or {}), resolve(overrides or {}, Path.cwd())), origin
+    )
 
 
-def read_experiment(name: str | Path, beside: Path = Path(), seen: tuple[Path, ...] = ()) -> Document:
+def read_experiment(
+    name: str | Path, beside: Path = Path(), seen: tuple[Path, ...] = ()
+) -> Document:
     path = locate(name, EXPERIMENTS, beside=beside).resolve()
     if path in seen:
         raise UserError(f"{path} extends itself")
@@ -48,7 +61,9 @@ def resolve(settings: Mapping[str, Any], folder: Path, seen: tuple[Path, ...] = 
             case {"dreca": {"model": str(model)}} if is_dir(Path(_absolute(model, folder))):
                 document = merge(document, {role: {"dreca": {"model": _absolute(model, folder)}}})
     if isinstance(document.get("tasks"), dict):
-        document["tasks"] = {name: _anchor_task(task, folder) for name, task in document["tasks"].items()}
+        document["tasks"] = {
+            name: _anchor_task(task, folder) for name, task in document["tasks"].items()
+        }
     parent = document.pop("extends", None)
     return merge(read_experiment(str(parent), folder, seen), document) if parent else document
 
@@ -56,12 +71,19 @@ def resolve(settings: Mapping[str, Any], folder: Path, seen: tuple[Path, ...] = 
 def known_tasks(experiment: Experiment) -> dict[str, Task]:
     path = locate(experiment.sources, SOURCES)
     tasks, kinds = _read_sources(path, path.stat().st_mtime_ns) | experiment.tasks, experiment.kinds
-    return tasks | {name: t.model_copy(update={"kind": kinds[t.kind]}) for name, t in tasks.items() if t.kind in kinds}
+    return tasks | {
+        name: t.model_copy(update={"kind": kinds[t.kind]})
+        for name, t in tasks.items()
+        if t.kind in kinds
+    }
 
 
 @functools.cache
 def _read_sources(path: Path, _modified: int) -> dict[str, Task]:
-    return {name: validate(Task, task, str(path), under=name) for name, task in _sources_document(path).items()}
+    return {
+        name: validate(Task, task, str(path), under=name)
+        for name, task in _sources_document(path).items()
+    }
 
 
 def _sources_document(path: Path) -> Document:

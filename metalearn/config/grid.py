@@ -80,7 +80,14 @@ def cell_name(labels: Mapping[str, str]) -> str:
 
 
 class Grid:
-    def __init__(self, name: str, document: Document, folder: Path, overrides: Document, profile: Profile | None):
+    def __init__(
+        self,
+        name: str,
+        document: Document,
+        folder: Path,
+        overrides: Document,
+        profile: Profile | None,
+    ):
         self.name, self._folder = name, folder
         own, last = _take_grid_settings(document), resolve(overrides, Path.cwd())
         own = merge(own, _take_grid_settings(last))
@@ -96,19 +103,29 @@ class Grid:
             rows.insert(0, (Row(name=self.name, axes=axes), {} if axes else {"row": self.name}))
         count = max(1, len(seeds)) * sum(math.prod(map(len, row.axes.values())) for row, _ in rows)
         if count > MAX_EXPERIMENTS:
-            raise UserError(f"{self.name} has {count:,} experiments, and the limit is {MAX_EXPERIMENTS:,}")
+            raise UserError(
+                f"{self.name} has {count:,} experiments, and the limit is {MAX_EXPERIMENTS:,}"
+            )
         return [cell for row, labels in rows for cell in self._cells_of(row, labels, seeds or [{}])]
 
-    def _cells_of(self, row: Row, row_label: dict[str, str], seeds: list[Document]) -> Iterator[Cell]:
+    def _cells_of(
+        self, row: Row, row_label: dict[str, str], seeds: list[Document]
+    ) -> Iterator[Cell]:
         axes = dict(row.axes)
         seeds = [{"seed": seed} for seed in axes.pop("seed", [])] or seeds
-        combinations = list(itertools.product(*(self._choices(axis, values) for axis, values in axes.items())))
+        combinations = list(
+            itertools.product(*(self._choices(axis, values) for axis, values in axes.items()))
+        )
         figures = [(figure, place) for place, listed in row.published.items() for figure in listed]
         if figures and len(figures) != len(combinations):
-            raise UserError(f"{self.name}: row {row.name} has {len(combinations)} cells and {len(figures)} figures")
+            raise UserError(
+                f"{self.name}: row {row.name} has {len(combinations)} cells and {len(figures)} figures"
+            )
         for index, chosen in enumerate(combinations):
             figure, place = figures[index] if figures else (None, None)
-            labels = row_label | {axis: label for axis, (label, _) in zip(axes, chosen, strict=True)}
+            labels = row_label | {
+                axis: label for axis, (label, _) in zip(axes, chosen, strict=True)
+            }
             layers = [resolve(row.settings, self._folder), *(settings for _, settings in chosen)]
             documents = [self._combine([*layers, seed]) for seed in seeds]
             if len(combinations) == 1 or any(documents[0][stage] is not None for stage in _STAGES):
@@ -120,17 +137,35 @@ class Grid:
         if not values:
             raise UserError(f"{self.name}: axis {axis} has no values")
         if isinstance(values, dict):
-            return [(str(label), resolve(settings or {}, self._folder)) for label, settings in values.items()]
-        return [(_label(value), resolve(self._setting(axis, value), self._folder)) for value in values]
+            return [
+                (str(label), resolve(settings or {}, self._folder))
+                for label, settings in values.items()
+            ]
+        return [
+            (_label(value), resolve(self._setting(axis, value), self._folder)) for value in values
+        ]
 
     def _setting(self, axis: str, value: Any) -> Document:
         """The settings that a value stands for. Four axes have short names."""
         if axis == "languages":
-            names, own = value if isinstance(value, list) else str(value).split(","), self._base.get("tasks", {})
-            return {"train.tasks": [name if name in own or "-" in str(name) else f"nli-{name}" for name in names]}
+            names, own = (
+                value if isinstance(value, list) else str(value).split(","),
+                self._base.get("tasks", {}),
+            )
+            return {
+                "train.tasks": [
+                    name if name in own or "-" in str(name) else f"nli-{name}" for name in names
+                ]
+            }
         if axis in ("method", "finetune"):
             stage = "train" if axis == "method" else "finetune"
-            return {stage: None if value in (None, "none") else value if isinstance(value, dict) else {"method": value}}
+            return {
+                stage: None
+                if value in (None, "none")
+                else value
+                if isinstance(value, dict)
+                else {"method": value}
+            }
         if axis == "shot":
             return {f"{stage}.shot": value for stage in _STAGES}
         return {axis: value}
@@ -142,14 +177,17 @@ class Grid:
         for stage in _STAGES:
             removed = any(layer.get(stage, {}) is None for layer in (*layers, self._last))
             asked_for = any(layer.get(stage) is not None for layer in (self._base, row)) or any(
-                isinstance(layer.get(stage), dict) and layer[stage].keys() & {"method", "tasks"} for layer in choices
+                isinstance(layer.get(stage), dict) and layer[stage].keys() & {"method", "tasks"}
+                for layer in choices
             )
             if removed or not asked_for:
                 document[stage] = None
         return document
 
 
-def load_grid(name: str | Path, overrides: Document | None = None, profile: Profile | None = None) -> Grid:
+def load_grid(
+    name: str | Path, overrides: Document | None = None, profile: Profile | None = None
+) -> Grid:
     path = locate(name, GRIDS, EXPERIMENTS)
     return Grid(path.stem, read_document(path), path.parent, overrides or {}, profile)
 
@@ -161,7 +199,13 @@ def _take_grid_settings(document: Document) -> Document:
 def _label(value: Any) -> str:
     if isinstance(value, dict):
         return ",".join(f"{key}:{_label(item)}" for key, item in value.items())
-    return "+".join(map(_label, value)) if isinstance(value, list) else "none" if value is None else str(value)
+    return (
+        "+".join(map(_label, value))
+        if isinstance(value, list)
+        else "none"
+        if value is None
+        else str(value)
+    )
 
 
 def select(cells: list[Cell], only: Sequence[str]) -> list[Cell]:
@@ -176,7 +220,9 @@ def select(cells: list[Cell], only: Sequence[str]) -> list[Cell]:
             cells = [cell for cell in cells if cell.labels.get(axis[:-1]) != label]
         else:
             wanted.setdefault(axis, set()).add(label)
-    matching = [cell for cell in cells if all(cell.labels.get(axis) in wanted[axis] for axis in wanted)]
+    matching = [
+        cell for cell in cells if all(cell.labels.get(axis) in wanted[axis] for axis in wanted)
+    ]
     if not matching:
         raise UserError(f"no cell has {' and '.join(only)}")
     return matching

@@ -15,7 +15,9 @@ def parse_overrides(arguments: Iterable[str]) -> Document:
     for argument in arguments:
         key, equals, text = argument.removeprefix("--").partition("=")
         if not key or not equals:
-            raise UserError(f"cannot read '{argument}': a setting is written as name=value, like train.shot=4")
+            raise UserError(
+                f"cannot read '{argument}': a setting is written as name=value, like train.shot=4"
+            )
         overrides[key] = _with_nones(parse_yaml(text, argument))
     return overrides
 

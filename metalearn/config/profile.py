@@ -4,14 +4,32 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveInt, StringConstraints, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    NonNegativeInt,
+    PositiveInt,
+    StringConstraints,
+    field_validator,
+)
 
 from metalearn.config.documents import PROFILES, locate, read_document, validate
 from metalearn.config.experiment import resolve
 from metalearn.config.settings import Names, Settings
 
 # The launcher sets these itself, and cannot work if they are changed.
-_OURS = {"array", "dependency", "error", "no-requeue", "nodes", "ntasks", "ntasks-per-node", "output", "signal", "time"}
+_OURS = {
+    "array",
+    "dependency",
+    "error",
+    "no-requeue",
+    "nodes",
+    "ntasks",
+    "ntasks-per-node",
+    "output",
+    "signal",
+    "time",
+}
 
 
 def _one_line(text: str) -> str:
@@ -28,7 +46,9 @@ def _minutes(time: Any) -> Any:
 
 
 Line = Annotated[
-    str, BeforeValidator(lambda value: str(value) if type(value) is int else value), AfterValidator(_one_line)
+    str,
+    BeforeValidator(lambda value: str(value) if type(value) is int else value),
+    AfterValidator(_one_line),
 ]
 OptionName = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_-]*$")]
 
@@ -74,7 +94,9 @@ class Profile(Settings):
     def _not_ours(cls, options: dict[str, bool | str]) -> dict[str, bool | str]:
         options = {name.replace("_", "-"): value for name, value in options.items()}
         for name in sorted(options.keys() & _OURS):
-            raise ValueError(f"{name} is set by metalearn, from `time`, `parallel.ranks` and the grid")
+            raise ValueError(
+                f"{name} is set by metalearn, from `time`, `parallel.ranks` and the grid"
+            )
         return options
 
 

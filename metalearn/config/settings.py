@@ -60,7 +60,7 @@ class Settings(BaseModel):
     )
 
 
-class Layout(Settings):
+class ReadOptions(Settings):
     """How to read a file, where the file itself does not say."""
 
     columns: dict[str, str | PositiveInt] = {}
@@ -77,7 +77,7 @@ class Layout(Settings):
         return int(first) <= passage <= int(last or passage)
 
 
-class Source(Layout):
+class Source(ReadOptions):
     """One file of examples: on disk, at a URL, or a split of a hub data set. A bare string is a path or URL."""
 
     path: Path | None = None
@@ -121,7 +121,7 @@ class Source(Layout):
 Sources = Annotated[list[Source], BeforeValidator(_one_or_many)]
 
 
-class Task(Layout):
+class Task(ReadOptions):
     """A data set. Its `columns`, `labels` and `quoting` hold for each source that states none."""
 
     kind: str = "nli"
@@ -146,11 +146,15 @@ class Task(Layout):
         return self
 
     def sources(self, split: str) -> list[Source]:
-        shared = {name: getattr(self, name) for name in Layout.model_fields}
-        defaults = Layout()
+        shared = {name: getattr(self, name) for name in ReadOptions.model_fields}
+        defaults = ReadOptions()
         return [
             source.model_copy(
-                update={key: value for key, value in shared.items() if getattr(source, key) == getattr(defaults, key)}
+                update={
+                    key: value
+                    for key, value in shared.items()
+                    if getattr(source, key) == getattr(defaults, key)
+                }
             )
             for source in getattr(self, split)
         ]
@@ -267,7 +271,11 @@ class Wandb(Settings):
     @classmethod
     def _follow_environment(cls, given: Any) -> Any:
         asked = os.environ.get("WANDB_MODE")
-        if isinstance(given, dict) and given.get("mode", "auto") == "auto" and asked in ("offline", "disabled"):
+        if (
+            isinstance(given, dict)
+            and given.get("mode", "auto") == "auto"
+            and asked in ("offline", "disabled")
+        ):
             return given | {"mode": asked}
         return given
 
@@ -279,7 +287,9 @@ class Runtime(Settings):
     """The folder that holds the stages' folders."""
     cache: AbsolutePath = Field(default_factory=_default_cache)
     """Downloads and tokenised data. The default is $METALEARN_CACHE, or else ~/.cache/metalearn."""
-    data_dir: AbsolutePath | None = Field(default_factory=lambda: _from_environment("METALEARN_DATA"))
+    data_dir: AbsolutePath | None = Field(
+        default_factory=lambda: _from_environment("METALEARN_DATA")
+    )
     """A folder whose files stand in for downloads. The default is $METALEARN_DATA."""
     parallel: Parallel = Parallel()
     memory: Memory = Memory()
@@ -291,8 +301,12 @@ class Runtime(Settings):
     def with_ranks(self, ranks: int) -> Self:
         """These settings for the ranks that there really are, which a scheduler or torchrun may decide."""
         if ranks % self.parallel.shards:
-            raise UserError(f"parallel.shards is {self.parallel.shards}, which does not divide the {ranks} rank(s)")
-        return self.model_copy(update={"parallel": self.parallel.model_copy(update={"ranks": ranks})})
+            raise UserError(
+                f"parallel.shards is {self.parallel.shards}, which does not divide the {ranks} rank(s)"
+            )
+        return self.model_copy(
+            update={"parallel": self.parallel.model_copy(update={"ranks": ranks})}
+        )
 
 
 class Lengths(Settings):

@@ -7,13 +7,18 @@ from metalearn.config.experiment import load_experiment
 from metalearn.config.settings import Experiment
 
 
-def workload_experiment(workload: str, shot: int, timed_steps: int, changes: Mapping[str, Any]) -> Experiment:
+def workload_experiment(
+    workload: str, shot: int, timed_steps: int, changes: Mapping[str, Any]
+) -> Experiment:
     steps = timed_steps + 1  # the first warms up
     episodic = {"method": workload, "shot": shot, "steps": steps}
     on_target = {"train": None, "target": "nli-fa", "finetune": {"steps": steps}}
     settings: dict[str, dict[str, Any]] = {
         # The paper's update, which is what the stock code beside it computes.
-        "reptile": {"train": episodic | {"way": 2, "outer_lr": 1, "outer_momentum": 0, "adam_state": "reset"}},
+        "reptile": {
+            "train": episodic
+            | {"way": 2, "outer_lr": 1, "outer_momentum": 0, "adam_state": "reset"}
+        },
         "protonet": {"train": episodic},
         "finetune": on_target,
         "evaluate": on_target | {"max_rows": {"test": 512}},

@@ -40,11 +40,16 @@ class Corpus:
     def by_class(self, task: str, classes: int) -> list[np.ndarray]:
         """The numbers of a task's examples, for each label. A kind with no labels has a single pool."""
         in_task = self.tasks == self.names.index(task)
-        return [np.flatnonzero(in_task & (self.classes == label)) for label in range(max(1, classes))]
+        return [
+            np.flatnonzero(in_task & (self.classes == label)) for label in range(max(1, classes))
+        ]
 
     def batch(self, examples: np.ndarray) -> Batch:
         tasks = self.tasks[examples]
-        members = [(self._stores[task], at) for task, at in zip(tasks, examples - self._firsts[tasks], strict=True)]
+        members = [
+            (self._stores[task], at)
+            for task, at in zip(tasks, examples - self._firsts[tasks], strict=True)
+        ]
 
         def tokens(name: str) -> np.ndarray:
             return np.concatenate([store.tokens(name, at) for store, at in members], dtype=np.int64)

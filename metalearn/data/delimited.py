@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from metalearn.config.settings import Layout
+from metalearn.config.settings import ReadOptions
 from metalearn.data.schema import Schema
 from metalearn.data.text import Lines
 from metalearn.errors import UserError
@@ -19,10 +19,14 @@ _QUOTED_FIELD = re.compile(r'"[^"]*(?:""[^"]*)*"')
 csv.field_size_limit(2**30)
 
 
-def read_delimited(lines: Lines, schema: Schema, layout: Layout) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_delimited(
+    lines: Lines, schema: Schema, options: ReadOptions
+) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each row's first line number and fields."""
     path, top = lines.path, list(islice(lines, 50))
-    numbered = {field: column - 1 for field, column in layout.columns.items() if isinstance(column, int)}
+    numbered = {
+        field: column - 1 for field, column in options.columns.items() if isinstance(column, int)
+    }
     found = None if numbered else _find_header(top, schema)
     if found:
         start, delimiter, header = found
@@ -30,15 +34,17 @@ def read_delimited(lines: Lines, schema: Schema, layout: Layout) -> Iterator[tup
     else:
         start, (delimiter, width) = 0, _shape_without_header(top)
         positions = _positions_without_header(path, width, schema, numbered)
-    quoted = layout.quoting == "csv"
-    if layout.quoting == "auto":
+    quoted = options.quoting == "csv"
+    if options.quoting == "auto":
         quoted = _is_quoted(islice(lines, start, None), delimiter, width)
     needed = max(positions.values()) + 1
     for line, cells in _rows(path, islice(lines, start, None), start, delimiter, quoted):
         if not any(cell.strip() for cell in cells):
             continue
         if len(cells) < needed or any(cell.strip() for cell in cells[width:]):
-            raise UserError(f"{path}, line {line}: {len(cells)} columns where {width} were expected")
+            raise UserError(
+                f"{path}, line {line}: {len(cells)} columns where {width} were expected"
+            )
         yield line, {field: cells[position] for field, position in positions.items()}
 
 
@@ -57,12 +63,16 @@ def _find_header(lines: list[str], schema: Schema) -> tuple[int, str, list[str]]
 def _shape_without_header(lines: list[str]) -> tuple[str, int]:
     """The delimiter that cuts most of the first lines into equally many columns, and that number."""
     sample = [line for line in lines if line.strip()]
-    shapes = [(delimiter, len(_cells(line, delimiter))) for delimiter in _DELIMITERS for line in sample]
+    shapes = [
+        (delimiter, len(_cells(line, delimiter))) for delimiter in _DELIMITERS for line in sample
+    ]
     shapes += [("\t", line.count("\t") + 1) for line in sample]  # a bare quote can hide tabs
     return max((shape for shape in shapes if shape[1] > 1), key=shapes.count, default=("\t", 1))
 
 
-def _positions_without_header(path: Path, width: int, schema: Schema, numbered: dict[str, int]) -> dict[str, int]:
+def _positions_without_header(
+    path: Path, width: int, schema: Schema, numbered: dict[str, int]
+) -> dict[str, int]:
     usual = {field: position for position, field in enumerate(schema.order)}
     if numbered:
         return {field: usual[field] for field in schema.required} | numbered
@@ -83,7 +93,9 @@ def _is_quoted(lines: Iterable[str], delimiter: str, width: int) -> bool:
             cells = line.rstrip("\r\n").split(delimiter)
             if len(cells) != width:
                 return True
-            well_formed &= all(_QUOTED_FIELD.fullmatch(cell.strip()) for cell in cells if '"' in cell)
+            well_formed &= all(
+                _QUOTED_FIELD.fullmatch(cell.strip()) for cell in cells if '"' in cell
+            )
     return well_formed
 
 
@@ -91,7 +103,9 @@ def _rows(
     path: Path, lines: Iterable[str], start: int, delimiter: str, quoted: bool
 ) -> Iterator[tuple[int, list[str]]]:
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True)
+    reader = csv.reader(
+        lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True
+    )
     line = start + 1
     try:
         for cells in reader:

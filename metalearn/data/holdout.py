@@ -29,7 +29,9 @@ def rows_also_in(test: TokenStore, others: Iterable[TokenStore]) -> int:
     return len(np.unique(test.rows[found]))
 
 
-def in_test_sets(store: TokenStore, language: str | None, tests: Iterable[tuple[TokenStore, str | None]]) -> np.ndarray:
+def in_test_sets(
+    store: TokenStore, language: str | None, tests: Iterable[tuple[TokenStore, str | None]]
+) -> np.ndarray:
     """Which sequences have a passage of one of the `tests`. Within a language, only the text counts."""
     found = np.zeros(len(store), bool)
     for test, test_language in tests:

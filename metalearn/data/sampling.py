@@ -1,4 +1,4 @@
-"""Random draws that depend on (seed, step, slot) alone, and never on the rank layout."""
+"""Random draws that depend on (seed, step, slot) alone, and never on the rank options."""
 
 from collections.abc import Mapping
 from enum import IntEnum
@@ -14,13 +14,16 @@ class Purpose(IntEnum):
     DROPOUT = 3
     PROTOTYPES = 4
     LABELLED = 5
+    SUPPORT = 6
 
 
 def generator(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *position)))
 
 
-def draw_tasks(random: np.random.Generator, sizes: Mapping[str, int], count: int, temperature: float) -> list[str]:
+def draw_tasks(
+    random: np.random.Generator, sizes: Mapping[str, int], count: int, temperature: float
+) -> list[str]:
     """Eq. 1: with replacement, in proportion to size ** (1 / temperature)."""
     names = list(sizes)
     weights = (np.array(list(sizes.values())) / max(sizes.values())) ** (1 / temperature)
@@ -28,19 +31,23 @@ def draw_tasks(random: np.random.Generator, sizes: Mapping[str, int], count: int
 
 
 def draw_classes(random: np.random.Generator, classes: int, way: int | None) -> np.ndarray:
-    return np.arange(classes) if way is None else np.sort(random.choice(classes, way, replace=False))
+    return (
+        np.arange(classes) if way is None else np.sort(random.choice(classes, way, replace=False))
+    )
 
 
-def draw_rounds(random: np.random.Generator, pool: np.ndarray, rounds: int, size: int) -> np.ndarray:
+def draw_rounds(
+    random: np.random.Generator, pool: np.ndarray, rounds: int, size: int
+) -> np.ndarray:
     """`rounds` rows of `size` examples. None repeats or, if the pool is too small for that, none within a row."""
     if len(pool) >= rounds * size:
         return random.choice(pool, (rounds, size), replace=False)
     return np.stack([random.choice(pool, size, replace=False) for _ in range(rounds)])
 
 
-def deal(lengths: np.ndarray, hands: int) -> np.ndarray:
-    """A hand for each example, such that the hands hold nearly equal numbers of tokens."""
-    owners, loads = np.zeros(len(lengths), int), np.zeros(hands, int)
+def assign(lengths: np.ndarray, parts: int) -> np.ndarray:
+    """Give each example a part's number, such that the parts hold nearly equal numbers of tokens."""
+    owners, loads = np.zeros(len(lengths), int), np.zeros(parts, int)
     for example in np.argsort(-lengths, kind="stable"):
         owners[example] = loads.argmin()
         loads[owners[example]] += lengths[example]

@@ -28,15 +28,21 @@ class Schema:
 
     def renamed(self, columns: Mapping[str, str | int], path: Path) -> Schema:
         for field in columns.keys() - self.names.keys():
-            raise UserError(f"{path}: unknown field '{field}' in columns, {suggestion(field, self.names)}")
-        return replace(self, names={**self.names, **{field: [str(name)] for field, name in columns.items()}})
+            raise UserError(
+                f"{path}: unknown field '{field}' in columns, {suggestion(field, self.names)}"
+            )
+        return replace(
+            self, names={**self.names, **{field: [str(name)] for field, name in columns.items()}}
+        )
 
     def columns(self, header: Sequence[str], path: Path) -> dict[str, str]:
         return {field: header[position] for field, position in self.positions(header, path).items()}
 
     def is_header(self, cells: Sequence[str]) -> bool:
         found = set(map(_plain, cells))
-        return sum(any(_plain(name) in found for name in names) for names in self.names.values()) >= 2
+        return (
+            sum(any(_plain(name) in found for name in names) for names in self.names.values()) >= 2
+        )
 
     def positions(self, header: Sequence[str], path: Path) -> dict[str, int]:
         cells = [_plain(cell) for cell in header]

@@ -27,7 +27,9 @@ def fetch(source: Source, runtime: Runtime, download: bool = True) -> Path:
         if source.stand_in and is_file(runtime.data_dir / source.stand_in):
             return runtime.data_dir / source.stand_in
     if not source.url and not source.hub:
-        raise NotOnDisk(f"{source.stand_in} has no download. Put your own at that path in a folder, and set data_dir")
+        raise NotOnDisk(
+            f"{source.stand_in} has no download. Put your own at that path in a folder, and set data_dir"
+        )
     origin = source.model_dump(include={"url", "sha256", "hub", "revision", "config", "split"})
     name = Path(urlsplit(source.url).path).name if source.url else f"{source.split}.parquet"
     path = runtime.cache / "downloads" / digest(origin)[:16] / name
@@ -65,7 +67,9 @@ def without_credentials(task: Task) -> Task:
     def clean(source: Source) -> Source:
         return source.model_copy(update={"url": address(source)}) if source.url else source
 
-    return task.model_copy(update={split: list(map(clean, getattr(task, split))) for split in SPLITS})
+    return task.model_copy(
+        update={split: list(map(clean, getattr(task, split))) for split in SPLITS}
+    )
 
 
 def _download(source: Source, path: Path) -> None:
@@ -77,13 +81,18 @@ def _download(source: Source, path: Path) -> None:
     except Exception as error:  # the two clients raise many unrelated types
         advice = f". Without a network, put it at {source.stand_in} in a folder and set data_dir to that folder"
         cause = describe(error).rstrip(".")
-        raise UserError(f"cannot download {address(source)} ({cause}){advice if source.stand_in else ''}") from None
+        raise UserError(
+            f"cannot download {address(source)} ({cause}){advice if source.stand_in else ''}"
+        ) from None
     if source.sha256 and (found := file_digest(path)) != source.sha256.lower():
         raise UserError(f"{address(source)} has SHA-256 {found}, not the expected {source.sha256}")
 
 
 def _from_url(url: str, path: Path) -> None:
-    with httpx2.stream("GET", url, follow_redirects=True, timeout=60) as response, path.open("wb") as file:
+    with (
+        httpx2.stream("GET", url, follow_redirects=True, timeout=60) as response,
+        path.open("wb") as file,
+    ):
         if not response.is_success:
             raise UserError(f"HTTP {response.status_code}")
         for chunk in response.iter_bytes():
@@ -92,4 +101,6 @@ def _from_url(url: str, path: Path) -> None:
 
 def _from_hub(source: Source, path: Path) -> None:
     # Parquet keeps the names of the data set's integer labels.
-    datasets.load_dataset(source.hub, source.config, split=source.split, revision=source.revision).to_parquet(path)
+    datasets.load_dataset(
+        source.hub, source.config, split=source.split, revision=source.revision
+    ).to_parquet(path)

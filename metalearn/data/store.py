@@ -15,7 +15,16 @@ from metalearn.files import publishing
 from metalearn.paths import matching
 
 FORMAT = 1
-_PER_SEQUENCE = ("lengths", "classes", "targets", "rows", "starts", "table_starts", "keys", "passages")
+_PER_SEQUENCE = (
+    "lengths",
+    "classes",
+    "targets",
+    "rows",
+    "starts",
+    "table_starts",
+    "keys",
+    "passages",
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,10 @@ class Encoded:
     @classmethod
     def joined(cls, parts: Iterable[Self]) -> Self:
         listed = list(parts)
-        arrays = {name: np.concatenate([part.arrays[name] for part in listed]) for name in listed[0].arrays}
+        arrays = {
+            name: np.concatenate([part.arrays[name] for part in listed])
+            for name in listed[0].arrays
+        }
         return cls(arrays, {row: note for part in listed for row, note in part.notes.items()})
 
 
@@ -61,18 +73,34 @@ def store_facts(folder: Path) -> dict[str, Any]:
 class TokenStore:
     """One split of one task."""
 
-    def __init__(self, arrays: Mapping[str, np.ndarray], notes: Callable[[], dict[int, dict[str, Any]]]) -> None:
+    def __init__(
+        self, arrays: Mapping[str, np.ndarray], notes: Callable[[], dict[int, dict[str, Any]]]
+    ) -> None:
         self.arrays, self.notes = arrays, functools.cache(notes)
-        self.lengths, self.classes, self.targets = arrays["lengths"], arrays["classes"], arrays["targets"]
-        self.rows, self.keys, self.passages = arrays["rows"], arrays.get("keys"), arrays.get("passages")
+        self.lengths, self.classes, self.targets = (
+            arrays["lengths"],
+            arrays["classes"],
+            arrays["targets"],
+        )
+        self.rows, self.keys, self.passages = (
+            arrays["rows"],
+            arrays.get("keys"),
+            arrays.get("passages"),
+        )
         self.starts = self.lengths.cumsum() - self.lengths
         self.table_starts = self.targets.cumsum() - self.targets if "tables" in arrays else None
 
     @classmethod
     def open(cls, folder: Path) -> Self:
         return cls(
-            {path.stem: np.asarray(np.load(path, mmap_mode="r")) for path in matching(folder, "*.npy")},
-            lambda: {int(row): note for row, note in json.loads((folder / "notes.json").read_text()).items()},
+            {
+                path.stem: np.asarray(np.load(path, mmap_mode="r"))
+                for path in matching(folder, "*.npy")
+            },
+            lambda: {
+                int(row): note
+                for row, note in json.loads((folder / "notes.json").read_text()).items()
+            },
         )
 
     @classmethod

@@ -10,7 +10,7 @@ from typing import Any
 
 lazy import pyarrow.parquet
 
-from metalearn.config.settings import Layout
+from metalearn.config.settings import ReadOptions
 from metalearn.data.delimited import read_delimited
 from metalearn.data.schema import Schema
 from metalearn.data.text import Lines
@@ -22,11 +22,11 @@ MAX_CHARACTERS = 1_000_000
 _OBJECTS_THAT_SHOW_THE_KEYS = 100
 
 
-class Table:
+class TableReader:
     """Iterating gives each row's place, like `line 7`, and its fields."""
 
-    def __init__(self, path: Path, schema: Schema, layout: Layout) -> None:
-        self.path, self._schema, self._layout = path, schema.renamed(layout.columns, path), layout
+    def __init__(self, path: Path, schema: Schema, options: ReadOptions) -> None:
+        self.path, self._schema, self._layout = path, schema.renamed(options.columns, path), options
         self._is_parquet = path.suffix.lower() in (".parquet", ".pq")
 
     def __iter__(self) -> Iterator[tuple[str, Record]]:
@@ -35,7 +35,9 @@ class Table:
         lines = Lines(self.path)
         if _JSON_START.match(lines.first()) or {".json", ".jsonl"} & set(self.path.suffixes[-2:]):
             return self._json_rows(lines)
-        return ((f"line {n}", record) for n, record in read_delimited(lines, self._schema, self._layout))
+        return (
+            (f"line {n}", record) for n, record in read_delimited(lines, self._schema, self._layout)
+        )
 
     def error(self, place: str, cause: str) -> UserError:
         return UserError(f"{self.path}, {place}: {cause}")
@@ -45,7 +47,9 @@ class Table:
             raise self.error(place, f"a sentence must be text, not {type(value).__name__}")
         text = "" if value is None else str(value)
         if len(text) > MAX_CHARACTERS:
-            raise self.error(place, f"a text of {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
+            raise self.error(
+                place, f"a text of {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}"
+            )
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -57,8 +61,14 @@ class Table:
         if not self._is_parquet:
             return None
         schema = self._parquet().schema_arrow
-        features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-        return features.get(self._schema.columns(schema.names, self.path).get("label"), {}).get("names")
+        features = (
+            json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+            .get("info", {})
+            .get("features", {})
+        )
+        return features.get(self._schema.columns(schema.names, self.path).get("label"), {}).get(
+            "names"
+        )
 
     def _json_rows(self, lines: Lines) -> Iterator[tuple[str, Record]]:
         objects = self._json_objects(lines)
@@ -90,5 +100,7 @@ class Table:
         file = self._parquet()
         columns = self._schema.columns(file.schema_arrow.names, self.path)
         batches = file.iter_batches(8192, columns=list(columns.values()))
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+        for number, row in enumerate(
+            (row for batch in batches for row in batch.to_pylist()), start=1
+        ):
             yield f"row {number}", {field: row[name] for field, name in columns.items()}

@@ -24,7 +24,9 @@ class Lines:
             advice = "Save it as UTF-8 TSV, CSV or JSON Lines, or as Parquet"
             raise UserError(f"{self.path} is not UTF-8 text. {advice}") from None
         except (OSError, EOFError, zlib.error) as error:
-            raise UserError(f"cannot read {self.path}: {getattr(error, 'strerror', None) or error}") from None
+            raise UserError(
+                f"cannot read {self.path}: {getattr(error, 'strerror', None) or error}"
+            ) from None
 
     def first(self) -> str:
         """The first line that is not blank."""
@@ -39,15 +41,23 @@ class Lines:
         if first.startswith("[") or (first.startswith("{") and not first.endswith("}")):
             yield 0, self._parse("".join(self), 1)
         else:
-            yield from ((number, self._parse(line, number)) for number, line in enumerate(self, 1) if line.strip())
+            yield from (
+                (number, self._parse(line, number))
+                for number, line in enumerate(self, 1)
+                if line.strip()
+            )
 
     def _parse(self, text: str, line: int) -> Any:
         try:
             return json.loads(text.rstrip(), object_pairs_hook=_with_distinct_keys)
         except json.JSONDecodeError as error:
-            raise UserError(f"{self.path}, line {line + error.lineno - 1}: not valid JSON ({error.msg})") from None
+            raise UserError(
+                f"{self.path}, line {line + error.lineno - 1}: not valid JSON ({error.msg})"
+            ) from None
         except RecursionError:
-            raise UserError(f"{self.path}, line {line}: JSON nested hundreds of levels deep") from None
+            raise UserError(
+                f"{self.path}, line {line}: JSON nested hundreds of levels deep"
+            ) from None
         except ValueError as error:
             raise UserError(f"{self.path}, line {line}: {error}") from None
 

@@ -42,7 +42,11 @@ class Moments:
     steps: Tensor
 
     def named(self, prefix: str) -> State:
-        return {f"{prefix}-first": self.first, f"{prefix}-second": self.second, f"{prefix}-steps": self.steps}
+        return {
+            f"{prefix}-first": self.first,
+            f"{prefix}-second": self.second,
+            f"{prefix}-steps": self.steps,
+        }
 
     def reset(self) -> None:
         for tensor in (*self.first, *self.second, self.steps):
@@ -58,10 +62,14 @@ class Engine(ABC):
     def __init__(self, network: Network, mesh: Mesh, settings: StageSettings) -> None:
         self.network, self.mesh = network, mesh
         if settings.frozen_layers is not None:
-            freeze(network.stock, settings.frozen_layers)
-        self._parameters = {name: one for name, one in network.stock.named_parameters() if one.requires_grad}
+            freeze(network.hf_model, settings.frozen_layers)
+        self._parameters = {
+            name: one for name, one in network.hf_model.named_parameters() if one.requires_grad
+        }
         self._shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
-        self._frozen = {name: one for name, one in network.weights().items() if name not in self._parameters}
+        self._frozen = {
+            name: one for name, one in network.weights().items() if name not in self._parameters
+        }
 
     @abstractmethod
     def step(self, loss: Tensor, lr: float, head: str) -> None:
@@ -83,7 +91,10 @@ class Engine(ABC):
 
     def changing(self, *flats: Flat) -> Iterator[list[Tensor]]:
         """Matching stretches of the master weights and of `flats`, to change in place. It refreshes what is changed."""
-        yield from ([weights.detach(), *others] for weights, *others in zip(self.weights, *flats, strict=True))
+        yield from (
+            [weights.detach(), *others]
+            for weights, *others in zip(self.weights, *flats, strict=True)
+        )
         self.refresh()
 
     def close(self) -> None:
@@ -121,14 +132,21 @@ class Engine(ABC):
 
 def parameter_groups(network: Network, settings: StageSettings) -> list[dict[str, Any]]:
     """Each becomes one flat tensor: the matrices and the vectors, of each rate and of each head that may rest."""
-    factors = rate_factors(network.stock, settings.layer_decay) if settings.layer_decay < 1 else {}
+    factors = (
+        rate_factors(network.hf_model, settings.layer_decay) if settings.layer_decay < 1 else {}
+    )
     groups: dict[tuple[str | None, bool, float], list[Tensor]] = {}
-    for name, parameter in network.stock.named_parameters():
+    for name, parameter in network.hf_model.named_parameters():
         if parameter.requires_grad:
             head = network.head_of(name)
             factor = settings.reasoning_lr_factor if head == "reasoning" else factors.get(name, 1.0)
             groups.setdefault((head, parameter.ndim > 1, factor), []).append(parameter)
     return [
-        {"params": members, "head": head, "weight_decay": settings.weight_decay if decays else 0.0, "lr_factor": factor}
+        {
+            "params": members,
+            "head": head,
+            "weight_decay": settings.weight_decay if decays else 0.0,
+            "lr_factor": factor,
+        }
         for (head, decays, factor), members in groups.items()
     ]

@@ -75,7 +75,9 @@ class Checkpoints:
         if progress.best_step is None:
             return progress, None
         # Copied, because the file that they are mapped from will be deleted.
-        return progress, {name: tensor.clone() for name, tensor in load_file(folder / "best.safetensors").items()}
+        return progress, {
+            name: tensor.clone() for name, tensor in load_file(folder / "best.safetensors").items()
+        }
 
     def _newest_first(self) -> list[Path]:
         return matching(self._folder, "step-*")[::-1]

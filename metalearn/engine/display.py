@@ -16,13 +16,21 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 @contextmanager
-def progress_display(title: str, first: int, total: int, visible: bool) -> Iterator[Callable[[int, float], None]]:
+def progress_display(
+    title: str, first: int, total: int, visible: bool
+) -> Iterator[Callable[[int, float], None]]:
     """Yields a function to call with each finished step and its loss."""
     began = last_line = time.monotonic()
     in_terminal = visible and sys.stderr.isatty()
     columns = TextColumn(title, markup=False), BarColumn(), TextColumn("{task.description}")
     # A debugger's prompt must not be painted over, so the bar is drawn only when a step ends.
-    bar = Progress(*columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False, transient=True)
+    bar = Progress(
+        *columns,
+        console=Console(stderr=True),
+        auto_refresh=False,
+        redirect_stdout=False,
+        transient=True,
+    )
     task = bar.add_task("", total=total, completed=first)
 
     def show(step: int, loss: float) -> None:

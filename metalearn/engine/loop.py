@@ -37,11 +37,15 @@ class Loop:
         if self._world.leads:
             self._metrics.touch()
             # The steps after the checkpoint are about to be taken again.
-            os.truncate(self._metrics, min(self.progress.metrics_bytes, self._metrics.stat().st_size))
+            os.truncate(
+                self._metrics, min(self.progress.metrics_bytes, self._metrics.stat().st_size)
+            )
         if self.progress.step:
             log.info("%s: resuming after step %d", title, self.progress.step)
 
-    def run(self, dev_scores: DevScores | None, checkpointing: Checkpointing, stop: StopRequest) -> Weights:
+    def run(
+        self, dev_scores: DevScores | None, checkpointing: Checkpointing, stop: StopRequest
+    ) -> Weights:
         """Returns the weights that did best on dev or, with nothing to choose on or between, the last."""
         progress, steps = self.progress, self._method.steps
         eval_every = self._method.settings.eval_every or max(20, math.ceil(steps / 5))
@@ -50,18 +54,32 @@ class Loop:
             while progress.step < steps:
                 record = self._step()
                 show(progress.step, record["loss"])
-                if dev_scores and eval_every < steps and (progress.step % eval_every == 0 or progress.step == steps):
+                if (
+                    dev_scores
+                    and eval_every < steps
+                    and (progress.step % eval_every == 0 or progress.step == steps)
+                ):
                     record |= self._select(dev_scores)
                 self._log(record)
                 stopping = self._world.any(bool(stop))
                 # The last step is followed by scoring and export, which cannot be stopped and saved.
-                minutes = min(checkpointing.minutes, 1) if progress.step == steps else checkpointing.minutes
+                minutes = (
+                    min(checkpointing.minutes, 1)
+                    if progress.step == steps
+                    else checkpointing.minutes
+                )
                 overdue = self._world.any(time.monotonic() - saved_at >= 60 * minutes)
-                if stopping or overdue or (checkpointing.steps and progress.step % checkpointing.steps == 0):
+                if (
+                    stopping
+                    or overdue
+                    or (checkpointing.steps and progress.step % checkpointing.steps == 0)
+                ):
                     self._save()
                     saved_at = time.monotonic()
                 if stopping:
-                    raise Interrupted(f"{self._title} was stopped and saved after step {progress.step} of {steps}")
+                    raise Interrupted(
+                        f"{self._title} was stopped and saved after step {progress.step} of {steps}"
+                    )
         return self._best if self._best is not None else self._model()
 
     def _step(self) -> dict[str, float]:
@@ -84,7 +102,11 @@ class Loop:
         mean = sum(scores.values()) / len(scores)
         log.info("%s: step %d, %.2f on dev", self._title, self.progress.step, mean)
         if self.progress.best_score is None or mean >= self.progress.best_score:
-            self._best, self.progress.best_step, self.progress.best_score = weights, self.progress.step, mean
+            self._best, self.progress.best_step, self.progress.best_score = (
+                weights,
+                self.progress.step,
+                mean,
+            )
         return {"dev": mean, **{f"dev/{task}": score for task, score in scores.items()}}
 
     def _log(self, record: dict[str, float]) -> None:
@@ -100,8 +122,12 @@ class Loop:
         self._checkpoints.save(self.progress, self._shared, self._method.own_state(), self._best)
 
     def _require_finite_weights(self) -> None:
-        if self._world.any(not all(flat.detach().sum().isfinite() for flat in self._method.engine.weights)):
+        if self._world.any(
+            not all(flat.detach().sum().isfinite() for flat in self._method.engine.weights)
+        ):
             raise self._diverged("the weights are not finite")
 
     def _diverged(self, symptom: str) -> UserError:
-        return UserError(f"{self._title} diverged at step {self.progress.step}: {symptom}. Try a lower lr")
+        return UserError(
+            f"{self._title} diverged at step {self.progress.step}: {symptom}. Try a lower lr"
+        )

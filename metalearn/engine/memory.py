@@ -8,7 +8,9 @@ import torch
 from metalearn.config.settings import Memory
 from metalearn.engine.world import World
 
-_KEPT_PER_HIDDEN_UNIT = 32  # values that a layer keeps for each token, with dropout and attention's weights
+_KEPT_PER_HIDDEN_UNIT = (
+    32  # values that a layer keeps for each token, with dropout and attention's weights
+)
 _SHARE_OF_MEMORY = 0.25
 
 
@@ -19,6 +21,10 @@ def most_tokens_kept(memory: Memory, config: Any, dtype: torch.dtype, world: Wor
     if world.device.type == "cuda":
         size = torch.cuda.get_device_properties(world.device).total_memory
     else:
-        size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        size = (
+            os.sysconf("SC_PHYS_PAGES")
+            * os.sysconf("SC_PAGE_SIZE")
+            // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        )
     token = _KEPT_PER_HIDDEN_UNIT * config.hidden_size * config.num_hidden_layers * dtype.itemsize
     return _SHARE_OF_MEMORY * float(world.each(size).min()) / token

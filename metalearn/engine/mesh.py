@@ -19,7 +19,10 @@ class Mesh:
         self.bytes_summed = 0
         """What this rank has handed to `sum_over_groups`."""
         ranks = torch.arange(world.size).view(self.groups, shards)
-        self.within_group, self.across_groups = world.subgroup(ranks.tolist()), world.subgroup(ranks.T.tolist())
+        self.within_group, self.across_groups = (
+            world.subgroup(ranks.tolist()),
+            world.subgroup(ranks.T.tolist()),
+        )
 
     def sum_over_shards(self, tensor: Tensor) -> Tensor:
         """The sum over this group's ranks. Gradients flow back through it to every one of them."""
@@ -30,7 +33,10 @@ class Mesh:
         if self.groups > 1:
             buckets = [bucket for tensor in tensors for bucket in tensor.split(_BUCKET)]
             self.bytes_summed += sum(bucket.nbytes for bucket in buckets)
-            for work in [dist.all_reduce(bucket, group=self.across_groups, async_op=True) for bucket in buckets]:
+            for work in [
+                dist.all_reduce(bucket, group=self.across_groups, async_op=True)
+                for bucket in buckets
+            ]:
                 work.wait()
 
 

@@ -28,11 +28,17 @@ class Method[S: StageSettings](ABC):
     def __init__(self, settings: S, learner: Learner) -> None:
         self.settings, self.learner, self.engine = settings, learner, learner.engine
         per_epoch = self.steps_per_epoch()
-        self.steps = settings.steps if settings.steps is not None else math.ceil((settings.epochs or 0) * per_epoch)
-        self._average = [flat.detach().clone() for flat in self.engine.weights] if settings.ema_decay else None
+        self.steps = (
+            settings.steps
+            if settings.steps is not None
+            else math.ceil((settings.epochs or 0) * per_epoch)
+        )
+        self._average = (
+            [flat.detach().clone() for flat in self.engine.weights] if settings.ema_decay else None
+        )
 
     @classmethod
-    def deals_tasks(cls, settings: S) -> bool:
+    def runs_tasks_in_parallel(cls, settings: S) -> bool:
         """Whether task groups work apart. If not, all ranks share every batch."""
         return False
 
@@ -43,7 +49,11 @@ class Method[S: StageSettings](ABC):
     @classmethod
     def check_layout(cls, settings: S, runtime: Runtime) -> None:
         """Raise a UserError if the method cannot run on this layout, or with these kernels."""
-        shards = runtime.parallel.shards if cls.deals_tasks(settings) else runtime.parallel.ranks
+        shards = (
+            runtime.parallel.shards
+            if cls.runs_tasks_in_parallel(settings)
+            else runtime.parallel.ranks
+        )
         if runtime.kernels in ("compiled", "graphs") and shards > 1:
             raise UserError(
                 f"kernels={runtime.kernels} cannot run under ZeRO, which {settings.method} needs on these ranks"

@@ -35,7 +35,9 @@ class _Chunk:
 
 
 class PlainEngine(Engine):
-    def __init__(self, network: Network, mesh: Mesh, settings: StageSettings, dtype: torch.dtype) -> None:
+    def __init__(
+        self, network: Network, mesh: Mesh, settings: StageSettings, dtype: torch.dtype
+    ) -> None:
         super().__init__(network, mesh, settings)
         self.forward, self._settings = network, settings
         names = {parameter: name for name, parameter in self._parameters.items()}
@@ -49,21 +51,31 @@ class PlainEngine(Engine):
                 end += -(-size // _ALIGNMENT) * _ALIGNMENT
             self.weights.append(torch.zeros(end, device=mesh.world.device))
         self.scatter(self._parameters, self.weights)
-        self._working = [flat.to(dtype) for flat in self.weights]  # in fp32, the master weights themselves
+        self._working = [
+            flat.to(dtype) for flat in self.weights
+        ]  # in fp32, the master weights themselves
         for name, view in self.views(self._working).items():
             self._parameters[name].data = view
         for name, frozen in self._frozen.items():
-            network.stock.get_parameter(name).data = frozen.to(dtype)
+            network.hf_model.get_parameter(name).data = frozen.to(dtype)
         network.to(mesh.world.device)
         self._chunks, self._accumulating = list(self._cut_into_chunks()), False
 
     def views(self, flats: Flat) -> dict[str, Tensor]:
         """Each parameter's part of `flats`. With one rank in the group, that is all of it."""
-        return {name: flats[piece.flat][piece.in_flat].view(self._shapes[name]) for name, piece in self._pieces.items()}
+        return {
+            name: flats[piece.flat][piece.in_flat].view(self._shapes[name])
+            for name, piece in self._pieces.items()
+        }
 
-    def forward_with(self, weights: Mapping[str, Tensor], batch: Batch, head: str) -> tuple[Tensor, Tensor]:
+    def forward_with(
+        self, weights: Mapping[str, Tensor], batch: Batch, head: str
+    ) -> tuple[Tensor, Tensor]:
         """A forward pass under other fp32 weights, through which gradients reach them."""
-        working = {f"stock.{name}": weight.to(self._working[0].dtype) for name, weight in weights.items()}
+        working = {
+            f"hf_model.{name}": weight.to(self._working[0].dtype)
+            for name, weight in weights.items()
+        }
         # A graph would use the model's own weights, and FlashAttention has no second derivative.
         kernels, self.network.kernels = self.network.kernels, "packed"
         try:
@@ -102,7 +114,10 @@ class PlainEngine(Engine):
             self.accumulate(loss)
             self.apply_gradients(lr, [head])
             return
-        gradients = {name: gradient.reshape(-1) for name, gradient in _gradients(loss, self._parameters).items()}
+        gradients = {
+            name: gradient.reshape(-1)
+            for name, gradient in _gradients(loss, self._parameters).items()
+        }
         room = torch.empty(_CHUNK["cpu"])
 
         def in_fp32(chunk: _Chunk) -> Tensor:
@@ -130,13 +145,19 @@ class PlainEngine(Engine):
             chunk.of(self._working).copy_(chunk.of(self.weights))
 
     def _update(
-        self, whole: list[Tensor], of_chunk: Callable[[_Chunk], Tensor], lr: float, heads: Collection[str]
+        self,
+        whole: list[Tensor],
+        of_chunk: Callable[[_Chunk], Tensor],
+        lr: float,
+        heads: Collection[str],
     ) -> None:
         """The gradient comes twice: in any pieces for its norm, and in fp32 by chunk."""
         moments, settings = self._moments, self._settings
         # Fused AdamW divides by this as it reads the gradients, which saves a pass over them.
         excess = ((_norm(whole) + 1e-6) / settings.clip).clamp(min=1.0) if settings.clip else None
-        stepped = [index for index, group in enumerate(self._groups) if group["head"] in (None, *heads)]
+        stepped = [
+            index for index, group in enumerate(self._groups) if group["head"] in (None, *heads)
+        ]
         for chunk in (chunk for chunk in self._chunks if chunk.flat in stepped):
             # Each call adds 1 to the count that it is given, so only a flat tensor's last chunk gets the real one.
             count = moments.steps[chunk.flat]
@@ -162,24 +183,39 @@ class PlainEngine(Engine):
     def _cut_into_chunks(self) -> Iterator[_Chunk]:
         size = _CHUNK[self.mesh.world.device.type]
         for index, flat in enumerate(self.weights):
-            places = {name: piece.in_flat for name, piece in self._pieces.items() if piece.flat == index}
+            places = {
+                name: piece.in_flat for name, piece in self._pieces.items() if piece.flat == index
+            }
             for low in range(0, len(flat), size):
                 high, parts = min(low + size, len(flat)), []
                 for name, place in places.items():
                     if (start := max(place.start, low)) < (end := min(place.stop, high)):
                         parts.append(
-                            (name, slice(start - place.start, end - place.start), slice(start - low, end - low))
+                            (
+                                name,
+                                slice(start - place.start, end - place.start),
+                                slice(start - low, end - low),
+                            )
                         )
                 yield _Chunk(index, slice(low, high), parts, is_last=high == len(flat))
 
 
 def _gradients(loss: Tensor, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return dict(zip(weights, torch.autograd.grad(loss, list(weights.values()), materialize_grads=True), strict=True))
+    return dict(
+        zip(
+            weights,
+            torch.autograd.grad(loss, list(weights.values()), materialize_grads=True),
+            strict=True,
+        )
+    )
 
 
 def _norm(gradients: list[Tensor]) -> Tensor:
     if gradients[0].device.type != "cpu":
         return torch.stack(torch.foreach.norm(gradients)).norm()
     # torch adds up a whole vector on one thread, and would copy it to do so in fp32. Rows go to all threads.
-    rows = [one.view(-1, _ALIGNMENT) if len(one) % _ALIGNMENT == 0 else one[None].float() for one in gradients]
+    rows = [
+        one.view(-1, _ALIGNMENT) if len(one) % _ALIGNMENT == 0 else one[None].float()
+        for one in gradients
+    ]
     return torch.cat([torch.linalg.vector_norm(one, dim=1) for one in rows]).float().norm()

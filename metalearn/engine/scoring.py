@@ -27,7 +27,9 @@ def batches(corpus: Corpus, examples: np.ndarray, device: torch.device) -> list[
 
 
 @torch.no_grad()
-def over_batches(function: Callable[[Batch], Tensor], corpus: Corpus, examples: np.ndarray, world: World) -> np.ndarray:
+def over_batches(
+    function: Callable[[Batch], Tensor], corpus: Corpus, examples: np.ndarray, world: World
+) -> np.ndarray:
     """A row for each example. Batches are cut before they are dealt, so no result depends on the number of ranks."""
     mine = batches(corpus, examples, world.device)[world.rank :: world.size]
     results = [function(corpus.batch(examples[places])) for places in mine]
@@ -52,14 +54,18 @@ class Scorer:
 class ScoredModel:
     def __init__(self, scorer: Scorer, weights: Weights) -> None:
         self.scorer, self.weights = scorer, weights
-        self._copy = functools.cache(lambda dtype: scorer.skeleton.with_weights(weights, dtype, scorer.world.device))
+        self._copy = functools.cache(
+            lambda dtype: scorer.skeleton.with_weights(weights, dtype, scorer.world.device)
+        )
 
     def prototypes(self, corpus: Corpus, examples: np.ndarray, classes: int) -> Tensor:
         """Eq. 4: the mean embedding of each class. In fp32, because every prediction rests on these few."""
         embeddings = over_batches(
             lambda batch: self._copy(torch.float32)(batch)[0], corpus, examples, self.scorer.world
         )
-        return torch.from_numpy(np.stack([embeddings[corpus.classes[examples] == c].mean(0) for c in range(classes)]))
+        return torch.from_numpy(
+            np.stack([embeddings[corpus.classes[examples] == c].mean(0) for c in range(classes)])
+        )
 
     def outputs(self, corpus: Corpus, kind: TaskKind) -> np.ndarray:
         return self._outputs(self._copy(self.scorer.dtype), corpus, np.arange(len(corpus)), kind)
@@ -84,7 +90,9 @@ class ScoredModel:
             settled, doubtful = doubtful, int(np.sum(margins <= _SAFETY_FACTOR * largest_error))
         return logits
 
-    def _outputs(self, network: Network, corpus: Corpus, examples: np.ndarray, kind: TaskKind) -> np.ndarray:
+    def _outputs(
+        self, network: Network, corpus: Corpus, examples: np.ndarray, kind: TaskKind
+    ) -> np.ndarray:
         def summarise(batch: Batch) -> Tensor:
             _, logits = network(batch, kind.head)
             return kind.summarise(logits, to_device(batch.targets, logits.device))

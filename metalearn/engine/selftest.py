@@ -14,7 +14,13 @@ from metalearn.errors import UserError
 def check_collectives(world: World) -> dict[str, Any]:
     import_deepspeed(world.device)
     dtype = resolve_precision("auto", world)
-    total = Mesh(world, world.size).sum_over_shards(torch.full((1024,), world.rank + 1.0, device=world.device))
+    total = Mesh(world, world.size).sum_over_shards(
+        torch.full((1024,), world.rank + 1.0, device=world.device)
+    )
     if world.any(bool((total != world.size * (world.size + 1) / 2).any())):
         raise UserError(f"an all-reduce gave a wrong sum on {platform.node()}")
-    return {"ranks": world.size, "device": world.device_name, "precision": str(dtype).removeprefix("torch.")}
+    return {
+        "ranks": world.size,
+        "device": world.device_name,
+        "precision": str(dtype).removeprefix("torch."),
+    }

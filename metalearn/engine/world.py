@@ -24,22 +24,32 @@ _TIMEOUT_MINUTES = Parallel().timeout_minutes
 class World:
     """All ranks. Its own collectives run on the CPU through gloo, so they never wait on a GPU's queue."""
 
-    def __init__(self, device: torch.device, alone: bool = False, timeout_minutes: float = _TIMEOUT_MINUTES) -> None:
+    def __init__(
+        self, device: torch.device, alone: bool = False, timeout_minutes: float = _TIMEOUT_MINUTES
+    ) -> None:
         self.device, self._timeout = device, timedelta(minutes=timeout_minutes)
         joined = dist.is_initialized() and not alone
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         self.leads = self.rank == 0
         self._groups: dict[str, Any] = {}
-        self._control: Any = dist.new_group(backend="gloo", timeout=self._timeout) if self.size > 1 else None
+        self._control: Any = (
+            dist.new_group(backend="gloo", timeout=self._timeout) if self.size > 1 else None
+        )
 
     @property
     def device_name(self) -> str:
-        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else f"cpu ({platform.machine()})"
+        return (
+            torch.cuda.get_device_name(self.device)
+            if self.device.type == "cuda"
+            else f"cpu ({platform.machine()})"
+        )
 
     def subgroup(self, partition: list[list[int]]) -> Any:
         """This rank's process group in a partition of all ranks. It is made once, however many stages run."""
         if self.size > 1 and str(partition) not in self._groups:
-            self._groups[str(partition)], _ = dist.new_subgroups_by_enumeration(partition, timeout=self._timeout)
+            self._groups[str(partition)], _ = dist.new_subgroups_by_enumeration(
+                partition, timeout=self._timeout
+            )
         return self._groups.get(str(partition))
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -136,7 +146,9 @@ def claim_device() -> torch.device:
     # A scheduler may show each rank its own GPU alone.
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     torch.cuda.set_device(device)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and few batches share one
+    torch.backends.cuda.enable_cudnn_sdp(
+        False
+    )  # it plans anew for each shape, and few batches share one
     return device
 
 

@@ -24,7 +24,9 @@ _BUCKET = 2**24
 
 
 class ZeroEngine(Engine):
-    def __init__(self, network: Network, mesh: Mesh, settings: StageSettings, dtype: torch.dtype, stage: int):
+    def __init__(
+        self, network: Network, mesh: Mesh, settings: StageSettings, dtype: torch.dtype, stage: int
+    ):
         super().__init__(network, mesh, settings)
         self._stage = stage
         names = {parameter: name for name, parameter in self._parameters.items()}
@@ -43,9 +45,15 @@ class ZeroEngine(Engine):
         )
         self.forward = self._deepspeed
         if stage == 3:
-            self.weights, pieces = self._zero.fp32_partitioned_groups_flat, self._pieces_of_each_parameter()
+            self.weights, pieces = (
+                self._zero.fp32_partitioned_groups_flat,
+                self._pieces_of_each_parameter(),
+            )
         else:
-            self.weights, pieces = self._zero.single_partition_of_fp32_groups, self._pieces_of_each_group()
+            self.weights, pieces = (
+                self._zero.single_partition_of_fp32_groups,
+                self._pieces_of_each_group(),
+            )
         self._pieces = {names[parameter]: piece for parameter, piece in pieces}
         # DeepSpeed makes its master weights from ones already rounded to bf16.
         self.scatter(original, self.weights)
@@ -61,7 +69,9 @@ class ZeroEngine(Engine):
             group["lr"] = lr * group["lr_factor"]
         with self._optimizer.register_step_pre_hook(pass_over_other_heads):
             self._backward(loss, last=True)
-        if self._zero.overflow:  # DeepSpeed skips a step whose gradient is not finite. As in plain torch, it must show
+        if (
+            self._zero.overflow
+        ):  # DeepSpeed skips a step whose gradient is not finite. As in plain torch, it must show
             for weights, *_ in self.changing():
                 weights.fill_(torch.nan)
 
@@ -74,7 +84,9 @@ class ZeroEngine(Engine):
         self._deepspeed.step()  # which updates only after the last
 
     def use_moments(self, moments: Moments) -> None:
-        for flat, first, second, step in zip(self.weights, moments.first, moments.second, moments.steps, strict=True):
+        for flat, first, second, step in zip(
+            self.weights, moments.first, moments.second, moments.steps, strict=True
+        ):
             self._optimizer.state[flat] = {"step": step, "exp_avg": first, "exp_avg_sq": second}
 
     @torch.no_grad()
@@ -83,7 +95,9 @@ class ZeroEngine(Engine):
             self._zero.update_lp_params()
             return
         self._deepspeed.empty_partition_cache()
-        for working, master in zip(self._zero.fp16_partitioned_groups_flat, self.weights, strict=True):
+        for working, master in zip(
+            self._zero.fp16_partitioned_groups_flat, self.weights, strict=True
+        ):
             working.copy_(master)
 
     def close(self) -> None:
@@ -94,12 +108,18 @@ class ZeroEngine(Engine):
         for index, flat in enumerate(self.weights):
             low = self.mesh.shard * len(flat)
             parameters = self._zero.round_robin_bit16_groups[index]
-            for parameter, offset in zip(parameters, self._zero.round_robin_bit16_offsets[index], strict=True):
+            for parameter, offset in zip(
+                parameters, self._zero.round_robin_bit16_offsets[index], strict=True
+            ):
                 start, end = max(offset, low), min(offset + parameter.numel(), low + len(flat))
                 if start < end:
                     yield (
                         parameter,
-                        Piece(index, slice(start - low, end - low), slice(start - offset, end - offset)),
+                        Piece(
+                            index,
+                            slice(start - low, end - low),
+                            slice(start - offset, end - offset),
+                        ),
                     )
 
     def _pieces_of_each_parameter(self) -> Iterator[tuple[Tensor, Piece]]:
@@ -108,9 +128,15 @@ class ZeroEngine(Engine):
             offset = 0
             for parameter in parameters:
                 size = parameter.partition_numel()
-                start, end = self.mesh.shard * size, min((self.mesh.shard + 1) * size, parameter.ds_numel)
+                start, end = (
+                    self.mesh.shard * size,
+                    min((self.mesh.shard + 1) * size, parameter.ds_numel),
+                )
                 if start < end:
-                    yield parameter, Piece(index, slice(offset, offset + end - start), slice(start, end))
+                    yield (
+                        parameter,
+                        Piece(index, slice(offset, offset + end - start), slice(start, end)),
+                    )
                 offset += size
 
 
@@ -143,8 +169,12 @@ class _GroupAsWorld:
 def import_deepspeed(device: torch.device) -> Any:
     """DeepSpeed reads these variables as it loads, so nothing else may be the first to use it."""
     os.environ["DS_ACCELERATOR"] = device.type
-    os.environ["LOCAL_RANK"] = str(device.index if device.type == "cuda" else os.environ.get("LOCAL_RANK", 0))
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning, r"deepspeed|torch")
+    os.environ["LOCAL_RANK"] = str(
+        device.index if device.type == "cuda" else os.environ.get("LOCAL_RANK", 0)
+    )
+    warnings.filterwarnings(
+        "ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning, r"deepspeed|torch"
+    )
     deepspeed.utils.logger.setLevel(logging.ERROR)
     deepspeed.ops.__compatible_ops__ = {}  # else it spends 40 s compiling an operator that we never call
     # This check of ZeRO 3 spans the world, and would hang: task groups do not step in time with each other.

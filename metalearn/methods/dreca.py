@@ -46,24 +46,37 @@ def embed_pairs(network: Network, batch: Batch) -> Tensor:
 
 def principal_axes(chunks: Chunks, variance: float) -> tuple[np.ndarray, np.ndarray]:
     """The mean, and as columns the fewest axes that hold `variance` of the spread."""
-    origin = next(iter(chunks())).mean(0, dtype=np.float32)  # near the mean, so that fp32 products stay accurate
+    origin = next(iter(chunks())).mean(
+        0, dtype=np.float32
+    )  # near the mean, so that fp32 products stay accurate
     count, total, products = 0, np.zeros(len(origin)), np.zeros((len(origin), len(origin)))
     for chunk in chunks():
         shifted = chunk - origin
-        count, total, products = count + len(chunk), total + shifted.sum(0), products + shifted.T @ shifted
+        count, total, products = (
+            count + len(chunk),
+            total + shifted.sum(0),
+            products + shifted.T @ shifted,
+        )
     spreads, axes = np.linalg.eigh(products - np.outer(total, total) / count)
-    kept = np.searchsorted(spreads[::-1].clip(min=0).cumsum(), variance * spreads.clip(min=0).sum()) + 1
+    kept = (
+        np.searchsorted(spreads[::-1].clip(min=0).cumsum(), variance * spreads.clip(min=0).sum())
+        + 1
+    )
     return (origin + total / count).astype(np.float32), axes[:, ::-1][:, :kept].astype(np.float32)
 
 
-def cluster(chunks: Chunks, labels: np.ndarray, settings: DrecaSettings, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def cluster(
+    chunks: Chunks, labels: np.ndarray, settings: DrecaSettings, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Each example's cluster within its label, the largest being 0, and its distance from that cluster's centre."""
     mean, axes = principal_axes(chunks, settings.variance)
     clusters, distances = np.zeros(len(labels), int), np.zeros(len(labels), np.float32)
     for label in np.unique(labels):  # one at a time, which bounds memory
         members = labels == label
         points = _project(chunks, members, mean, axes)
-        to_centres = KMeans(settings.clusters, n_init=3, random_state=seed % 2**32, copy_x=False).fit_transform(points)
+        to_centres = KMeans(
+            settings.clusters, n_init=3, random_state=seed % 2**32, copy_x=False
+        ).fit_transform(points)
         nearest = to_centres.argmin(1)
         by_size = np.argsort(-np.bincount(nearest, minlength=settings.clusters), kind="stable")
         clusters[members], distances[members] = np.argsort(by_size)[nearest], to_centres.min(1)
@@ -80,9 +93,14 @@ def _project(chunks: Chunks, wanted: np.ndarray, mean: np.ndarray, axes: np.ndar
     return points
 
 
-def dreca_tasks(labels: np.ndarray, clusters: np.ndarray, classes: int, count: int) -> dict[str, list[np.ndarray]]:
+def dreca_tasks(
+    labels: np.ndarray, clusters: np.ndarray, classes: int, count: int
+) -> dict[str, list[np.ndarray]]:
     """Each DReCa task's examples, by label."""
-    pools = [[np.flatnonzero((labels == label) & (clusters == k)) for k in range(count)] for label in range(classes)]
+    pools = [
+        [np.flatnonzero((labels == label) & (clusters == k)) for k in range(count)]
+        for label in range(classes)
+    ]
     return {
         "dreca-" + "-".join(map(str, choice)): [pools[label][k] for label, k in enumerate(choice)]
         for choice in itertools.product(range(count), repeat=classes)

@@ -42,14 +42,22 @@ class EpisodicSettings(StageSettings):
 class Episodic[E: EpisodicSettings](Method[E]):
     def __init__(self, settings: E, learner: Learner) -> None:
         corpus, kinds = learner.corpus, learner.kinds
-        self.pools = {task: corpus.by_class(task, len(kinds[task].labels)) for task in settings.training_tasks()}
+        self.pools = {
+            task: corpus.by_class(task, len(kinds[task].labels))
+            for task in settings.training_tasks()
+        }
         """Each task's examples, by class."""
         self.tasks = list(settings.tasks)
         """Those that episodes are drawn from."""
         if settings.dreca and learner.clusters is not None:
             labels = kinds[self.tasks[0]].labels
-            made = dreca_tasks(corpus.classes, learner.clusters, len(labels), settings.dreca.clusters)
-            sizes = {name: dict(zip(labels, map(len, pools), strict=True)) for name, pools in made.items()}
+            made = dreca_tasks(
+                corpus.classes, learner.clusters, len(labels), settings.dreca.clusters
+            )
+            sizes = {
+                name: dict(zip(labels, map(len, pools), strict=True))
+                for name, pools in made.items()
+            }
             require_examples(sizes, list(made), settings.examples_needed, settings.way)
             self.pools, self.tasks = self.pools | made, list(made)
         super().__init__(settings, learner)
@@ -65,7 +73,9 @@ class Episodic[E: EpisodicSettings](Method[E]):
 
     def draw_tasks(self, step: int, count: int) -> list[str]:
         sizes = {task: sum(map(len, self.pools[task])) for task in self.tasks}
-        return draw_tasks(self.learner.random(Purpose.TASKS, step), sizes, count, self.settings.temperature)
+        return draw_tasks(
+            self.learner.random(Purpose.TASKS, step), sizes, count, self.settings.temperature
+        )
 
     def draw_pools(self, random: np.random.Generator, task: str) -> tuple[list[np.ndarray], int]:
         """The pools that an episode of the task takes examples from, and how many shares it takes from each."""
@@ -83,21 +93,31 @@ class Episodic[E: EpisodicSettings](Method[E]):
             for task, way in ways.items()
         )
 
-    def with_prototypes(self, weights: Weights, scorer: Scorer, shot: int, scale: float = 1.0) -> Weights:
+    def with_prototypes(
+        self, weights: Weights, scorer: Scorer, shot: int, scale: float = 1.0
+    ) -> Weights:
         """`weights`, predicting by the nearest prototype of up to `shot` training examples of each class and task."""
         random, tasks = self.learner.random(Purpose.PROTOTYPES), self.settings.tasks
-        examples = np.concatenate([random.permutation(pool)[:shot] for task in tasks for pool in self.pools[task]])
-        prototypes = scorer.of(weights).prototypes(self.learner.corpus, examples, len(self.pools[tasks[0]]))
+        examples = np.concatenate(
+            [random.permutation(pool)[:shot] for task in tasks for pool in self.pools[task]]
+        )
+        prototypes = scorer.of(weights).prototypes(
+            self.learner.corpus, examples, len(self.pools[tasks[0]])
+        )
         return with_prototypes(weights, scorer.skeleton.output_layer, prototypes, scale)
 
 
 def require_labels(kinds: Mapping[str, TaskKind], needed_by: str) -> None:
     for task, kind in kinds.items():
         if not kind.labels:
-            raise UserError(f"{needed_by} needs classes, and {task} is a {kind.name} task, which has none")
+            raise UserError(
+                f"{needed_by} needs classes, and {task} is a {kind.name} task, which has none"
+            )
 
 
-def require_examples(sizes: ClassSizes, tasks: Sequence[str], per_class: int, way: int | None) -> None:
+def require_examples(
+    sizes: ClassSizes, tasks: Sequence[str], per_class: int, way: int | None
+) -> None:
     for task in tasks:
         labelled = len(sizes[task]) > 1
         if labelled and way is not None and way > len(sizes[task]):
@@ -105,4 +125,6 @@ def require_examples(sizes: ClassSizes, tasks: Sequence[str], per_class: int, wa
         needed = per_class if labelled else _WAY_WITHOUT_LABELS * per_class
         for label, count in sizes[task].items():
             if count < needed:
-                raise UserError(f"{task} has {count} training examples of {label}, and an episode needs {needed}")
+                raise UserError(
+                    f"{task} has {count} training examples of {label}, and an episode needs {needed}"
+                )

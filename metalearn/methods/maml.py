@@ -22,7 +22,7 @@ from metalearn.errors import UserError
 from metalearn.methods.episodic import Episodic, EpisodicSettings, require_labels
 from metalearn.tasks.base import TaskKind
 lazy from metalearn.engine.base import State
-lazy from metalearn.engine.learner import Learner, Share
+lazy from metalearn.engine.learner import Learner, ShardOutputs
 lazy from metalearn.engine.plain import PlainEngine
 lazy from metalearn.engine.scoring import Scorer
 lazy from metalearn.model.network import Weights, with_prototypes
@@ -54,7 +54,7 @@ class Maml(Episodic[MamlSettings]):
         self._moments = self.engine.new_moments()
 
     @classmethod
-    def deals_tasks(cls, settings: MamlSettings) -> bool:
+    def runs_tasks_in_parallel(cls, settings: MamlSettings) -> bool:
         return True
 
     @classmethod
@@ -65,43 +65,74 @@ class Maml(Episodic[MamlSettings]):
             )
 
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.episodes_per_epoch(self.settings.examples_needed) / self.settings.queue)
+        return math.ceil(
+            self.episodes_per_epoch(self.settings.examples_needed) / self.settings.queue
+        )
 
     def shared_state(self) -> State:
         return self._moments.named("adam")
 
     def step(self, step: int) -> None:
-        engine, mesh, queue = self.engine, self.learner.mesh, self.draw_tasks(step, self.settings.queue)
-        theta = {name: view.detach().requires_grad_() for name, view in engine.views(engine.weights).items()}
+        engine, mesh, queue = (
+            self.engine,
+            self.learner.mesh,
+            self.draw_tasks(step, self.settings.queue),
+        )
+        theta = {
+            name: view.detach().requires_grad_()
+            for name, view in engine.views(engine.weights).items()
+        }
         episodes = [self.episode(task, step, slot) for slot, task in enumerate(queue)]
         # The fused attention kernels have no second derivative.
         with sdpa_kernel(SDPBackend.MATH) if self.settings.order == "second" else nullcontext():
             for slot in self.learner.my_slots([np.concatenate(episode) for episode in episodes]):
                 support, queries = episodes[slot]
-                share = self._forward(self.adapt(theta, support, step, slot), queries, step, slot, 0)
-                loss = self.learner.mean(share, share.losses(), share.places >= 0, len(queries)) / len(queue)
+                share = self._forward(
+                    self.adapt(theta, support, step, slot), queries, step, slot, 0
+                )
+                loss = self.learner.mean(
+                    share, share.losses(), share.places >= 0, len(queries)
+                ) / len(queue)
                 engine.accumulate(loss, theta)
         mesh.sum_over_groups(engine.gradients)
-        engine.apply_gradients(self.lr(step), {self.learner.kind_of(self.pools[task][0][0]).head for task in queue})
+        engine.apply_gradients(
+            self.lr(step), {self.learner.kind_of(self.pools[task][0][0]).head for task in queue}
+        )
 
     def episode(self, task: str, step: int, slot: int) -> tuple[np.ndarray, np.ndarray]:
         """Support examples and queries, which never overlap."""
         random, settings = self.learner.random(Purpose.EXAMPLES, step, slot), self.settings
         pools, shares = self.draw_pools(random, task)
-        drawn = np.stack([random.choice(pool, shares * settings.examples_needed, replace=False) for pool in pools])
-        return drawn[:, : shares * settings.shot].ravel(), drawn[:, shares * settings.shot :].ravel()
+        drawn = np.stack(
+            [
+                random.choice(pool, shares * settings.examples_needed, replace=False)
+                for pool in pools
+            ]
+        )
+        return drawn[:, : shares * settings.shot].ravel(), drawn[
+            :, shares * settings.shot :
+        ].ravel()
 
     def adapt(self, weights: Weights, support: np.ndarray, step: int, slot: int) -> Weights:
         for inner in range(1, self.settings.inner_steps + 1):
             loss = self._forward(weights, support, step, slot, inner).losses().mean()
             second = self.settings.order == "second"
-            gradients = torch.autograd.grad(loss, list(weights.values()), create_graph=second, materialize_grads=True)
+            gradients = torch.autograd.grad(
+                loss, list(weights.values()), create_graph=second, materialize_grads=True
+            )
             steps = zip(weights.items(), gradients, strict=True)
-            weights = {name: weight.sub(gradient, alpha=self.settings.inner_lr) for (name, weight), gradient in steps}
+            weights = {
+                name: weight.sub(gradient, alpha=self.settings.inner_lr)
+                for (name, weight), gradient in steps
+            }
         return weights
 
-    def _forward(self, weights: Mapping[str, Tensor], examples: np.ndarray, *position: int) -> Share:
-        return self.learner.forward(examples, *position, through=partial(self.engine.forward_with, weights))
+    def _forward(
+        self, weights: Mapping[str, Tensor], examples: np.ndarray, *position: int
+    ) -> ShardOutputs:
+        return self.learner.forward(
+            examples, *position, through=partial(self.engine.forward_with, weights)
+        )
 
 
 class ProtoMamlSettings(MamlSettings):

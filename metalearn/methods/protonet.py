@@ -42,7 +42,9 @@ class ProtoNetSettings(EpisodicSettings):
     @model_validator(mode="after")
     def _trains_what_predicts(self) -> Self:
         if self.ce_weight == 0 and (self.predict == "head" or self.dce_weight == 0):
-            raise ValueError("ce_weight 0 leaves the head untrained: it needs predict=prototypes and a dce_weight")
+            raise ValueError(
+                "ce_weight 0 leaves the head untrained: it needs predict=prototypes and a dce_weight"
+            )
         return self
 
     @property
@@ -88,11 +90,15 @@ class ProtoNet(Episodic[ProtoNetSettings]):
 
         class_sums = learner.mesh.sum_over_shards(supports_class.float().T @ share.embeddings)
         prototypes = class_sums / (len(support) / len(classes))  # Eq. 4
-        distances = settings.distance_scale * (share.embeddings[:, None] - prototypes).square().sum(-1)
+        distances = settings.distance_scale * (share.embeddings[:, None] - prototypes).square().sum(
+            -1
+        )
         dce = -((-distances).log_softmax(-1) * in_class).sum(-1)  # Eq. 5 and 6
 
         losses = settings.dce_weight * dce + settings.ce_weight * share.losses()
-        self.engine.step(learner.mean(share, losses, is_query, len(queries)), self.lr(step), share.kind.head)
+        self.engine.step(
+            learner.mean(share, losses, is_query, len(queries)), self.lr(step), share.kind.head
+        )
 
     def look_ahead(self, step: int) -> None:
         self.learner.expect(np.concatenate(self.episode(step)[1:]))
@@ -103,9 +109,13 @@ class ProtoNet(Episodic[ProtoNetSettings]):
         random = self.learner.random(Purpose.EXAMPLES, step)
         classes = draw_classes(random, len(self.pools[tasks[0]]), settings.way)
         support, queries = [], []
-        for task, shot in (dict.fromkeys(settings.query_tasks, 0) | dict.fromkeys(tasks, settings.shot)).items():
+        for task, shot in (
+            dict.fromkeys(settings.query_tasks, 0) | dict.fromkeys(tasks, settings.shot)
+        ).items():
             for label in classes:
-                drawn = random.choice(self.pools[task][label], shot + settings.queries, replace=False)
+                drawn = random.choice(
+                    self.pools[task][label], shot + settings.queries, replace=False
+                )
                 support.append(drawn[:shot])
                 queries.append(drawn[shot:])
         return classes, np.concatenate(support), np.concatenate(queries)
@@ -114,4 +124,6 @@ class ProtoNet(Episodic[ProtoNetSettings]):
         weights, settings = super().model(scorer), self.settings
         if settings.predict == "head":
             return weights
-        return self.with_prototypes(weights, scorer, settings.prototype_shot, settings.distance_scale)
+        return self.with_prototypes(
+            weights, scorer, settings.prototype_shot, settings.distance_scale
+        )

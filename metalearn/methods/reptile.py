@@ -37,15 +37,25 @@ class ReptileSettings(EpisodicSettings):
     @model_validator(mode="before")
     @classmethod
     def _spelled_out(cls, given: Any) -> Any:
-        if given.get("update") == "serial":  # it does not average its tasks, so a step of 1 is enough
-            given = {"outer_lr": 1.0, "outer_schedule": "linear", "outer_momentum": 0.0, "adam_state": "keep", **given}
+        if (
+            given.get("update") == "serial"
+        ):  # it does not average its tasks, so a step of 1 is enough
+            given = {
+                "outer_lr": 1.0,
+                "outer_schedule": "linear",
+                "outer_momentum": 0.0,
+                "adam_state": "keep",
+                **given,
+            }
         if given.get("adam_state", "variance") == "variance":
             given = {"adam_beta1": 0.0, **given, "adam_state": "keep"}
         return given
 
     @property
     def optimiser_copies(self) -> int:
-        adam_states = 0 if self.adam_state == "reset" else self.queue if self.update == "parallel" else 1
+        adam_states = (
+            0 if self.adam_state == "reset" else self.queue if self.update == "parallel" else 1
+        )
         return 2 * adam_states + bool(self.outer_momentum)
 
 
@@ -59,29 +69,40 @@ class Reptile(Episodic[ReptileSettings]):
         self._delta = engine.zeros()
         self._velocity = engine.zeros() if settings.outer_momentum else None
         self._moments_per_slot = settings.adam_state == "keep" and settings.update == "parallel"
-        adam_slots = range(mesh.group, settings.queue, mesh.groups) if self._moments_per_slot else [0]
+        adam_slots = (
+            range(mesh.group, settings.queue, mesh.groups) if self._moments_per_slot else [0]
+        )
         self._moments = {slot: engine.new_moments() for slot in adam_slots}
 
     @classmethod
-    def deals_tasks(cls, settings: ReptileSettings) -> bool:
+    def runs_tasks_in_parallel(cls, settings: ReptileSettings) -> bool:
         return settings.update == "parallel"
 
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.episodes_per_epoch(self.settings.inner_steps * self.settings.shot) / self.settings.queue)
+        return math.ceil(
+            self.episodes_per_epoch(self.settings.inner_steps * self.settings.shot)
+            / self.settings.queue
+        )
 
     def shared_state(self) -> State:
         return {"velocity": self._velocity} if self._velocity else {}
 
     def own_state(self) -> State:
         kept = self._moments if self.settings.adam_state == "keep" else {}
-        return {name: value for slot, moments in kept.items() for name, value in moments.named(f"adam{slot}").items()}
+        return {
+            name: value
+            for slot, moments in kept.items()
+            for name, value in moments.named(f"adam{slot}").items()
+        }
 
     def step(self, step: int) -> None:
         serial, queue = self.settings.update == "serial", self.draw_tasks(step, self.settings.queue)
         batches = [self.inner_batches(task, step, slot) for slot, task in enumerate(queue)]
         # Taken only now, because a checkpoint is loaded after the method is made.
         self._theta = self._theta or [weights.detach().clone() for weights in self.engine.weights]
-        for slot in list(self._moments) if self._moments_per_slot else self.learner.my_slots(batches):
+        for slot in (
+            list(self._moments) if self._moments_per_slot else self.learner.my_slots(batches)
+        ):
             self._choose_adam_state(slot)
             for inner, batch in enumerate(batches[slot]):
                 self.learner.fit(batch, self.lr(step), step, slot, inner)
@@ -94,7 +115,12 @@ class Reptile(Episodic[ReptileSettings]):
         """One row of examples for each inner step."""
         settings, random = self.settings, self.learner.random(Purpose.EXAMPLES, step, slot)
         pools, shares = self.draw_pools(random, task)
-        return np.hstack([draw_rounds(random, pool, settings.inner_steps, shares * settings.shot) for pool in pools])
+        return np.hstack(
+            [
+                draw_rounds(random, pool, settings.inner_steps, shares * settings.shot)
+                for pool in pools
+            ]
+        )
 
     def _choose_adam_state(self, slot: int) -> None:
         moments = self._moments[slot if self._moments_per_slot else 0]
@@ -115,7 +141,9 @@ class Reptile(Episodic[ReptileSettings]):
                 velocity.mul_(settings.outer_momentum).add_(delta)
                 delta.add_(velocity, alpha=settings.outer_momentum)
         left = 1 - step / self.steps
-        share = {"constant": 1, "linear": left, "late": min(1, left / _LATE_FALL)}[settings.outer_schedule]
+        share = {"constant": 1, "linear": left, "late": min(1, left / _LATE_FALL)}[
+            settings.outer_schedule
+        ]
         beta = settings.outer_lr * share
         for weights, theta, delta in self.engine.changing(self._theta, self._delta):
             weights.copy_(theta.add_(delta, alpha=beta))

@@ -26,7 +26,10 @@ class Supervised(Method[SupervisedSettings]):
     Settings = SupervisedSettings
 
     def __init__(self, settings: SupervisedSettings, learner: Learner) -> None:
-        corpus, kinds = learner.corpus, np.array([learner.kinds[task].name for task in learner.corpus.names])
+        corpus, kinds = (
+            learner.corpus,
+            np.array([learner.kinds[task].name for task in learner.corpus.names]),
+        )
         self._pools = [np.flatnonzero((kinds == kind)[corpus.tasks]) for kind in np.unique(kinds)]
         self._epoch, self._batches = -1, list[np.ndarray]()
         super().__init__(settings, learner)
@@ -50,7 +53,11 @@ class Supervised(Method[SupervisedSettings]):
         if epoch != self._epoch:
             random, size = self.learner.random(Purpose.EXAMPLES, epoch), self.settings.batch_size
             orders = [random.permutation(pool) for pool in self._pools]
-            batches = [order[start : start + size] for order in orders for start in range(0, len(order), size)]
+            batches = [
+                order[start : start + size]
+                for order in orders
+                for start in range(0, len(order), size)
+            ]
             if len(orders) > 1:
                 batches = [batches[place] for place in random.permutation(len(batches))]
             self._epoch, self._batches = epoch, batches

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from metalearn.data.corpus import Batch
-from metalearn.model.attention import first_fit, positions_in_sequence
-from metalearn.model.packed import embed, run_layer, token_inputs
-from metalearn.model.padded import padding_token
+from metalearn.model.kernels.attention import first_fit, positions_in_sequence
+from metalearn.model.kernels.packed import embed, run_layer, token_inputs
+from metalearn.model.kernels.padded import padding_token
 from metalearn.model.transfer import to_device
 
 _WIDTH_STEP = 32
@@ -43,10 +43,15 @@ def _compiled() -> Callable[[Any, Tensor], Tensor]:
 
 def _encode(encoder: Any, binned: Tensor) -> Tensor:
     ids, types, positions, owners = binned
-    together, heads = owners[:, None, :, None] == owners[:, None, None, :], encoder.config.num_attention_heads
+    together, heads = (
+        owners[:, None, :, None] == owners[:, None, None, :],
+        encoder.config.num_attention_heads,
+    )
 
     def attend(query: Tensor, key: Tensor, value: Tensor, dropout: nn.Dropout) -> Tensor:
-        query, key, value = (one.view(*owners.shape, heads, -1).transpose(1, 2) for one in (query, key, value))
+        query, key, value = (
+            one.view(*owners.shape, heads, -1).transpose(1, 2) for one in (query, key, value)
+        )
         rate = dropout.p if dropout.training else 0.0
         mixed = nn.functional.scaled_dot_product_attention(query, key, value, together, rate)
         return mixed.transpose(1, 2).reshape(owners.numel(), -1)

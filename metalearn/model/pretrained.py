@@ -68,7 +68,9 @@ def find_model(name: str, cache: Path, download: bool = True) -> Pretrained:
     except ValueError:
         config = None
     if not isinstance(config, dict) or "model_type" not in config:
-        raise UserError(f"{folder / 'config.json'} is not the configuration of a transformers model")
+        raise UserError(
+            f"{folder / 'config.json'} is not the configuration of a transformers model"
+        )
     return Pretrained(folder, config, cache)
 
 
@@ -115,10 +117,14 @@ def _from_hub(name: str, download: bool) -> Path:
         folder = Path(snapshot())
         if not revision and not _files(folder, _WEIGHTS):
             # For an older model with pickled weights alone, the hub's converter offers safetensors in a pull request.
-            offers = get_repo_discussions(repository, author=_CONVERTER, discussion_type="pull_request")
+            offers = get_repo_discussions(
+                repository, author=_CONVERTER, discussion_type="pull_request"
+            )
             if offer := next(offers, None):
                 log.info("Taking the safetensors weights of %s from %s", name, offer.git_reference)
                 return Path(snapshot(revision=offer.git_reference))
         return folder
     except Exception as error:  # the hub client raises many unrelated types
-        raise UserError(f"model {name} is no folder, and cannot be downloaded ({describe(error)})") from None
+        raise UserError(
+            f"model {name} is no folder, and cannot be downloaded ({describe(error)})"
+        ) from None

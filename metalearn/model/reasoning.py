@@ -6,13 +6,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from metalearn.model.padded import pad_tokens
+from metalearn.model.kernels.padded import pad_tokens
 
-_OF_A_SEQUENCE = (10, 10, 2, 4)  # ways of answering, counts, whether negative, the two constants as operands
-_OF_A_TOKEN = (2, 2, 2, 4)  # passage start and end, question start and end, begin and inside tags, two operands
+_OF_A_SEQUENCE = (
+    10,
+    10,
+    2,
+    4,
+)  # ways of answering, counts, whether negative, the two constants as operands
+_OF_A_TOKEN = (
+    2,
+    2,
+    2,
+    4,
+)  # passage start and end, question start and end, begin and inside tags, two operands
 
 
-class Heads(NamedTuple):
+class ReasoningLogits(NamedTuple):
     way: Tensor
     count: Tensor  # type: ignore[assignment]
     negative: Tensor
@@ -26,20 +36,32 @@ class Heads(NamedTuple):
     def split(cls, logits: Tensor) -> Self:
         width = sum(_OF_A_SEQUENCE)
         *of_sequence, constants = logits[:, :width].split(list(_OF_A_SEQUENCE), 1)
-        *of_tokens, numbers = logits[:, width:].unflatten(1, (-1, sum(_OF_A_TOKEN))).split(list(_OF_A_TOKEN), 2)
+        *of_tokens, numbers = (
+            logits[:, width:].unflatten(1, (-1, sum(_OF_A_TOKEN))).split(list(_OF_A_TOKEN), 2)
+        )
         return cls._make(
-            [*of_sequence, *of_tokens, torch.cat([constants, numbers.flatten(1)], 1).unflatten(1, (-1, 2))]
+            [
+                *of_sequence,
+                *of_tokens,
+                torch.cat([constants, numbers.flatten(1)], 1).unflatten(1, (-1, 2)),
+            ]
         )
 
 
 class ReasoningHead(nn.Module):
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.sequence = nn.Sequential(nn.Linear(2 * size, size), nn.GELU(), nn.Linear(size, sum(_OF_A_SEQUENCE)))
-        self.token = nn.Sequential(nn.Linear(size, size), nn.GELU(), nn.Linear(size, sum(_OF_A_TOKEN)))
+        self.sequence = nn.Sequential(
+            nn.Linear(2 * size, size), nn.GELU(), nn.Linear(size, sum(_OF_A_SEQUENCE))
+        )
+        self.token = nn.Sequential(
+            nn.Linear(size, size), nn.GELU(), nn.Linear(size, sum(_OF_A_TOKEN))
+        )
 
     def forward(self, states: Tensor, lengths: np.ndarray) -> Tensor:
         """A row of logits for each sequence, from its first token and its mean, and then from each token."""
-        summaries = torch.stack([torch.cat([own[0], own.mean(0)]) for own in states.split(lengths.tolist())])
+        summaries = torch.stack(
+            [torch.cat([own[0], own.mean(0)]) for own in states.split(lengths.tolist())]
+        )
         tokens = pad_tokens(self.token(states).float(), lengths, 0.0)
         return torch.cat([self.sequence(summaries).float(), tokens.flatten(1)], 1)

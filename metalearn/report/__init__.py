@@ -1,1 +1,1 @@
-"""Views of what is on disk: a grid's tables, and W&B."""
+"""Tables, statistics, figures and the analysis of representations."""

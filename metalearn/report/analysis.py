@@ -12,14 +12,14 @@ from metalearn.data.corpus import Corpus
 from metalearn.engine.scoring import batches, over_batches
 from metalearn.engine.world import World, claim_device
 from metalearn.errors import UserError
-from metalearn.experiments.folders import FORMAT, StageFolder
-from metalearn.experiments.stage import Stage
 from metalearn.files import read_versioned, write_json
+from metalearn.model.loading import HEAD_MODULES, load_model
 from metalearn.model.network import Network
-from metalearn.model.stock import HEAD_MODULES, load_stock
 from metalearn.paths import exists
 from metalearn.report.similarity import StreamingCca, cosine_hausdorff, principal_plane
+from metalearn.runs.folders import FORMAT, StageFolder
 from metalearn.tasks.nli import NLI
+from metalearn.training.stage import Stage
 
 log = logging.getLogger(__name__)
 
@@ -45,10 +45,18 @@ def analyse(folder: StageFolder, rows: int) -> dict[str, Any]:
     log.info("Analysing %s", folder.name)
     world = World(claim_device(), alone=True)
     network, targets = _network(folder.model, world), _sample(stage, [target], rows)
-    analysis: dict[str, Any] = {"format": FORMAT, "rows": rows, "pca": None, "hausdorff": None, "cca": None}
+    analysis: dict[str, Any] = {
+        "format": FORMAT,
+        "rows": rows,
+        "pca": None,
+        "hausdorff": None,
+        "cca": None,
+    }
     first = Stage.of(StageFolder(folder.out, stage.parent)) if stage.parent else stage
     if auxiliary := [task for task in first.recipe.trained_on if task != target]:
-        analysis |= _nearness(network, _sample(first, auxiliary, rows), targets, recipe.kind.head, world)
+        analysis |= _nearness(
+            network, _sample(first, auxiliary, rows), targets, recipe.kind.head, world
+        )
     if exists(before):
         analysis["cca"] = _cca_by_layer(_network(before, world), network, targets, world)
     analysis["confusion"] = _confusion(folder, stage)
@@ -57,7 +65,11 @@ def analyse(folder: StageFolder, rows: int) -> dict[str, Any]:
 
 
 def _network(folder: Path, world: World) -> Network:
-    return Network(load_stock(folder, NLI.labels, dropout=0.0, seed=0, heads=HEAD_MODULES)).to(world.device).eval()
+    return (
+        Network(load_model(folder, NLI.labels, dropout=0.0, seed=0, heads=HEAD_MODULES))
+        .to(world.device)
+        .eval()
+    )
 
 
 def _sample(stage: Stage, tasks: list[str], rows: int) -> Corpus:
@@ -68,18 +80,26 @@ def _sample(stage: Stage, tasks: list[str], rows: int) -> Corpus:
                 f"{task} is not in the cache any more. `metalearn data fetch` on the stage's config.yaml restores it"
             )
     return Corpus(
-        {task: stage.store(task, split).at_most(max(1, rows // len(tasks))) for task, split in splits.items()}
+        {
+            task: stage.store(task, split).at_most(max(1, rows // len(tasks)))
+            for task, split in splits.items()
+        }
     )
 
 
-def _nearness(network: Network, auxiliary: Corpus, target: Corpus, head: str, world: World) -> dict[str, Any]:
+def _nearness(
+    network: Network, auxiliary: Corpus, target: Corpus, head: str, world: World
+) -> dict[str, Any]:
     sets = [
         over_batches(lambda batch: network(batch, head)[0], one, np.arange(len(one)), world)
         for one in (auxiliary, target)
     ]
     points = principal_plane(np.concatenate(sets))
     names = np.concatenate([np.array(corpus.names)[corpus.tasks] for corpus in (auxiliary, target)])
-    pca = {name: points[names == name][:_POINTS_DRAWN].round(4).tolist() for name in auxiliary.names + target.names}
+    pca = {
+        name: points[names == name][:_POINTS_DRAWN].round(4).tolist()
+        for name in auxiliary.names + target.names
+    }
     return {"pca": pca, "hausdorff": cosine_hausdorff(*sets)}
 
 
@@ -99,8 +119,17 @@ def _cca_by_layer(before: Network, after: Network, corpus: Corpus, world: World)
 def _confusion(folder: StageFolder, stage: Stage) -> dict[str, Any] | None:
     """Counts of the stage's own predictions, with a row for each gold label."""
     recipe, labels = stage.recipe, stage.recipe.kind.labels
-    split = next((split for split in ("test", "dev") if (recipe.target, split) in recipe.scored), None)
+    split = next(
+        (split for split in ("test", "dev") if (recipe.target, split) in recipe.scored), None
+    )
     if not labels or split is None:
         return None
-    seen = Counter((record["gold"], record["prediction"]) for record in folder.predictions(str(recipe.target), split))
-    return {"split": split, "labels": labels, "counts": [[seen[gold, said] for said in labels] for gold in labels]}
+    seen = Counter(
+        (record["gold"], record["prediction"])
+        for record in folder.predictions(str(recipe.target), split)
+    )
+    return {
+        "split": split,
+        "labels": labels,
+        "counts": [[seen[gold, said] for said in labels] for gold in labels],
+    }

@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from metalearn.experiments.manifest import Manifest, cell_name
-from metalearn.report.comparison import Finding
+from metalearn.report.comparison import CellAnalysis
 from metalearn.report.sections import Table
+from metalearn.runs.manifest import Manifest, cell_name
 from metalearn.tasks.drop.kind import ERRORS
 from metalearn.tasks.drop.reader import ANSWER_TYPES
 
@@ -24,27 +24,39 @@ _ERRORS = (
 )
 
 
-def answer_type_tables(manifest: Manifest, found: Sequence[Finding]) -> list[Table]:
+def answer_type_tables(manifest: Manifest, found: Sequence[CellAnalysis]) -> list[Table]:
     if not (models := _models(found)):
         return []
     tasks = list(dict.fromkeys(task for by_task in models.values() for task in by_task))
     targets = [one.cell.facts["target"] for one in found]
     tasks.sort(key=lambda task: targets.index(task) if task in targets else len(targets))
 
-    def table(title: str, note: str, text: Callable[[list[Scores]], str], quoted: Sequence[Scores] = ()) -> Table:
+    def table(
+        title: str, note: str, text: Callable[[list[Scores]], str], quoted: Sequence[Scores] = ()
+    ) -> Table:
         rows = []
         for kind in ("all", *ANSWER_TYPES):
             for name, by_task in models.items():
                 seeds = [[_of_type(one, kind) for one in by_task.get(task, [])] for task in tasks]
-                rows.append([kind, name, *(text(scores) if scores and scores[0] else "" for scores in seeds)])
+                rows.append(
+                    [
+                        kind,
+                        name,
+                        *(text(scores) if scores and scores[0] else "" for scores in seeds),
+                    ]
+                )
             for one in quoted:
                 figures = [one["figures"].get(task, {}).get(kind) for task in tasks]
-                rows.append([kind, one["name"], *(_pair(*pair) if pair else "" for pair in figures)])
+                rows.append(
+                    [kind, one["name"], *(_pair(*pair) if pair else "" for pair in figures)]
+                )
         return Table(title, ["answer", "cell", *tasks], [row for row in rows if any(row[2:])], note)
 
     def scores(title: str, metric: str, quoted: Sequence[Scores] = ()) -> Table:
         def text(seeds: list[Scores]) -> str:
-            means = (statistics.fmean(one[f"{metric}_{name}"] for one in seeds) for name in ("em", "f1"))
+            means = (
+                statistics.fmean(one[f"{metric}_{name}"] for one in seeds) for name in ("em", "f1")
+            )
             return f"{_pair(*means)} ({seeds[0]['n']})"
 
         note = f"EM / F1 on test, and the number of questions. {_METRICS[metric]} {manifest.note * bool(quoted)}"
@@ -57,9 +69,9 @@ def answer_type_tables(manifest: Manifest, found: Sequence[Finding]) -> list[Tab
     ]
 
 
-def _models(found: Sequence[Finding]) -> Models:
+def _models(found: Sequence[CellAnalysis]) -> Models:
     """Cells that share their stages are one model, which is named by the labels that they all have."""
-    sharing: dict[tuple[str, ...], list[Finding]] = {}
+    sharing: dict[tuple[str, ...], list[CellAnalysis]] = {}
     for one in found:
         sharing.setdefault(tuple(one.cell.stages), []).append(one)
     models: Models = {}
@@ -86,6 +98,9 @@ def _pair(em: float, f1: float) -> str:
 
 
 def _errors(seeds: list[Scores]) -> str:
-    counts = {error: round(statistics.fmean(one["errors"].get(error, 0) for one in seeds), 1) for error in ERRORS}
+    counts = {
+        error: round(statistics.fmean(one["errors"].get(error, 0) for one in seeds), 1)
+        for error in ERRORS
+    }
     parts = ", ".join(f"{count:g} {error}" for error, count in counts.items() if count)
     return f"{sum(counts.values()):g} of {seeds[0]['n']}" + f": {parts}" * bool(parts)

@@ -15,11 +15,19 @@ from matplotlib.ticker import MaxNLocator
 Analyses = Mapping[str, dict[str, Any]]
 """Stages' analyses, by the title to show."""
 Curves = Mapping[str, tuple[Sequence[float], Sequence[float]]]
-_STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+_STYLE: Any = {
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 
 
 def panels(
-    items: Mapping[str, Any], draw: Callable[[Axes, Any], None], width: float = 3.6, height: float = 2.9
+    items: Mapping[str, Any],
+    draw: Callable[[Axes, Any], None],
+    width: float = 3.6,
+    height: float = 2.9,
 ) -> bytes:
     """A panel for each item, three to a row."""
     columns = min(3, len(items))
@@ -39,7 +47,12 @@ def panels(
 
 
 def annotated_grid(
-    axes: Axes, values: np.ndarray, across: Sequence[Any], down: Sequence[str], scale: tuple[float, float], form: str
+    axes: Axes,
+    values: np.ndarray,
+    across: Sequence[Any],
+    down: Sequence[str],
+    scale: tuple[float, float],
+    form: str,
 ) -> None:
     axes.imshow(values, cmap="Blues", vmin=scale[0], vmax=scale[1], aspect="auto")
     for (row, column), value in np.ndenumerate(values):
@@ -53,11 +66,18 @@ def annotated_grid(
 def curves(items: Mapping[str, Curves], across: str, width: float = 5.4) -> bytes:
     def draw(axes: Axes, lines: Curves) -> None:
         for name, (x, y) in lines.items():
-            axes.plot(x, y, marker="o" if len(x) < 30 else "", markersize=3, linewidth=1.2, label=name)
+            axes.plot(
+                x, y, marker="o" if len(x) < 30 else "", markersize=3, linewidth=1.2, label=name
+            )
         axes.set_xlabel(across)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.legend(
-            list(axes.lines), list(lines), fontsize=7, frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.2)
+            list(axes.lines),
+            list(lines),
+            fontsize=7,
+            frameon=False,
+            loc="upper center",
+            bbox_to_anchor=(0.5, -0.2),
         )
 
     return panels(items, draw, width, height=3 + 0.17 * max(map(len, items.values())))
@@ -71,7 +91,10 @@ def analysis_figures(analyses: Analyses) -> dict[str, bytes]:
         "cca": _cca,
         "confusion": _confusion,
     }
-    found = {name: {title: one[name] for title, one in analyses.items() if one[name] is not None} for name in drawers}
+    found = {
+        name: {title: one[name] for title, one in analyses.items() if one[name] is not None}
+        for name in drawers
+    }
     return {name: draw(found[name]) for name, draw in drawers.items() if found[name]}
 
 
@@ -80,7 +103,9 @@ def _pca(items: Mapping[str, dict[str, list[list[float]]]]) -> bytes:
         *auxiliary, target = tasks
         for name in auxiliary:
             axes.plot(*np.transpose(tasks[name]), ".", markersize=4, alpha=0.5, label=name)
-        axes.plot(*np.transpose(tasks[target]), "kx", markersize=3, markeredgewidth=0.6, label=target)
+        axes.plot(
+            *np.transpose(tasks[target]), "kx", markersize=3, markeredgewidth=0.6, label=target
+        )
         axes.set(xticks=[], yticks=[], xlabel="first component", ylabel="second component")
         axes.legend(fontsize=7, framealpha=0.7)
 
@@ -93,12 +118,21 @@ def _hausdorff(items: Mapping[str, float]) -> bytes:
         axes.invert_yaxis()
         axes.margins(x=0.15)
 
-    return panels({"Cosine Hausdorff distance (lower is nearer)": items}, draw, width=8, height=0.9 + 0.3 * len(items))
+    return panels(
+        {"Cosine Hausdorff distance (lower is nearer)": items},
+        draw,
+        width=8,
+        height=0.9 + 0.3 * len(items),
+    )
 
 
 def _cca(items: Mapping[str, list[float]]) -> bytes:
     lines = {title: (range(len(layers)), layers) for title, layers in items.items()}
-    return curves({"Mean CCA similarity, before and after the stage": lines}, "layer (0 is the embeddings)", width=6.5)
+    return curves(
+        {"Mean CCA similarity, before and after the stage": lines},
+        "layer (0 is the embeddings)",
+        width=6.5,
+    )
 
 
 def _confusion(items: Mapping[str, dict[str, Any]]) -> bytes:

@@ -6,9 +6,16 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "|": r"\textbar{}",
+}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"}
-_LATEX |= {"±": r"$\pm$", "†": r"$^\dagger$", "−": "$-$", "★": r"$\star$"} | {mark: f"\\{mark}" for mark in "&%$#_{}"}
+_LATEX |= {"±": r"$\pm$", "†": r"$^\dagger$", "−": "$-$", "★": r"$\star$"} | {
+    mark: f"\\{mark}" for mark in "&%$#_{}"
+}
 
 
 def figure_text(value: float | None) -> str:
@@ -31,9 +38,21 @@ def latex_text(text: str) -> str:
 def latex_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], note: str) -> str:
     """It needs the booktabs and adjustbox packages."""
     first, *rest = (" & ".join(map(latex_text, line)) + r" \\" for line in (header, *rows))
-    tabular = [rf"\begin{{tabular}}{{{'l' * len(header)}}}", r"\toprule", first, r"\midrule", *rest, r"\bottomrule"]
+    tabular = [
+        rf"\begin{{tabular}}{{{'l' * len(header)}}}",
+        r"\toprule",
+        first,
+        r"\midrule",
+        *rest,
+        r"\bottomrule",
+    ]
     caption = rf"\caption{{{latex_text(f'{title}. {note}')}}}"
-    box = [r"\begin{adjustbox}{max width=\textwidth}", *tabular, r"\end{tabular}", r"\end{adjustbox}"]
+    box = [
+        r"\begin{adjustbox}{max width=\textwidth}",
+        *tabular,
+        r"\end{tabular}",
+        r"\end{adjustbox}",
+    ]
     return "\n".join([r"\begin{table*}", r"\centering", *box, caption, r"\end{table*}", ""])
 
 
@@ -45,4 +64,8 @@ def csv_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 def _spreadsheet_text(value: Any) -> Any:
     """A leading quote keeps a spreadsheet from running the text as a formula."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    return (
+        f"'{value}"
+        if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        else value
+    )

@@ -9,7 +9,16 @@ from metalearn.report.figures import annotated_grid, panels
 from metalearn.report.tables import CellResult
 
 _MOST_PANELS = 24
-_SHOWN_OTHERWISE = ("row", "shot", "languages", "method", "finetune", "train.shot", "finetune.shot", "train.tasks")
+_SHOWN_OTHERWISE = (
+    "row",
+    "shot",
+    "languages",
+    "method",
+    "finetune",
+    "train.shot",
+    "finetune.shot",
+    "train.tasks",
+)
 Panel = dict[tuple[int, str], float]
 """A score for each shot and language set."""
 
@@ -20,7 +29,11 @@ def heat_maps(results: Sequence[CellResult], split: str) -> bytes | None:
     for result in results:
         facts, score = result.cell.facts, getattr(result, split)
         if score is not None and facts["shot"] is not None:
-            others = [f"{axis}={label}" for axis, label in result.cell.labels.items() if axis not in _SHOWN_OTHERWISE]
+            others = [
+                f"{axis}={label}"
+                for axis, label in result.cell.labels.items()
+                if axis not in _SHOWN_OTHERWISE
+            ]
             title = ", ".join([result.cell.method, result.cell.ending, *others])
             place = facts["shot"], facts["languages"]
             if place in found.get(title, {}):  # they differ in something that has no axis
@@ -31,8 +44,12 @@ def heat_maps(results: Sequence[CellResult], split: str) -> bytes | None:
     def draw(axes: Axes, panel: Panel) -> None:
         shots = sorted({shot for shot, _ in panel})
         languages = sorted({names for _, names in panel}, key=lambda names: (len(names), names))
-        values = np.array([[panel.get((shot, names), np.nan) for shot in shots] for names in languages])
-        annotated_grid(axes, values, shots, languages, (min(scores) - 0.01, max(scores) + 0.01), ".1f")
+        values = np.array(
+            [[panel.get((shot, names), np.nan) for shot in shots] for names in languages]
+        )
+        annotated_grid(
+            axes, values, shots, languages, (min(scores) - 0.01, max(scores) + 0.01), ".1f"
+        )
         axes.set_xlabel("shot")
 
     return panels(dict(list(found.items())[:_MOST_PANELS]), draw, height=2) if found else None

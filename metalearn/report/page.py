@@ -6,16 +6,22 @@ from pathlib import Path
 
 import jinja2
 
-from metalearn.experiments.manifest import Manifest
 from metalearn.files import write_text
 from metalearn.paths import exists
 from metalearn.report import sections
 from metalearn.report.answer_types import answer_type_tables
-from metalearn.report.comparison import Finding, best_of_each_target, findings
-from metalearn.report.formats import csv_table, figure_text, latex_table, markdown_table, markdown_text
+from metalearn.report.comparison import CellAnalysis, best_of_each_target, findings
+from metalearn.report.formats import (
+    csv_table,
+    figure_text,
+    latex_table,
+    markdown_table,
+    markdown_text,
+)
 from metalearn.report.illustrations import cluster_table, leaders, mistake_table, pictures
 from metalearn.report.sections import Table
 from metalearn.report.tables import UNLIKE
+from metalearn.runs.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -28,18 +34,32 @@ class Report:
 def write_report(manifest: Manifest, analysis_rows: int) -> Report:
     found = findings(manifest)
     bests, scores = best_of_each_target(found), sections.score_tables(manifest, found)
-    best, finished = next(iter(bests), None), sum(one.result.seeds == len(one.cell.stages) for one in found)
-    summary = [f"{finished} of {len(found)} cells have finished.", *(line for one in bests for line in _summary(one))]
-    if seen := [one.result.test_rows_in_training for one in found if one.result.test_rows_in_training]:
-        summary.append(f"In {len(seen)} cell(s), up to {max(seen):,} test rows are also in the training data.")
+    best, finished = (
+        next(iter(bests), None),
+        sum(one.result.seeds == len(one.cell.stages) for one in found),
+    )
+    summary = [
+        f"{finished} of {len(found)} cells have finished.",
+        *(line for one in bests for line in _summary(one)),
+    ]
+    if seen := [
+        one.result.test_rows_in_training for one in found if one.result.test_rows_in_training
+    ]:
+        summary.append(
+            f"In {len(seen)} cell(s), up to {max(seen):,} test rows are also in the training data."
+        )
     details = answer_type_tables(manifest, found)
     details += filter(None, [sections.gain_table(found), sections.subset_table(found)])
     clusters = next(filter(None, (cluster_table(one.folders[0]) for one in leaders(found))), None)
     examples = list(filter(None, [clusters, best and mistake_table(best)]))
 
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    page = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
+    page = environment.from_string(
+        Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    ).render(
         name=manifest.name,
         summary=summary,
         scores=scores,
@@ -56,7 +76,9 @@ def write_report(manifest: Manifest, analysis_rows: int) -> Report:
             markdown_table(table.header, table.rows).rstrip(),
             markdown_text(table.note),
         ]
-    latex = [latex_table(table.title, table.header, table.rows, table.note) for table in scores + details]
+    latex = [
+        latex_table(table.title, table.header, table.rows, table.note) for table in scores + details
+    ]
     texts = {
         "html": page,
         "md": "\n\n".join(markdown) + "\n",
@@ -71,16 +93,18 @@ def write_report(manifest: Manifest, analysis_rows: int) -> Report:
     return Report(summary, scores, files)
 
 
-def _link_best(manifest: Manifest, best: Finding) -> Path:
+def _link_best(manifest: Manifest, best: CellAnalysis) -> Path:
     """A link to the best cell's stage: of its seeds, the best on dev that still has its model."""
-    folder = max(best.folders, key=lambda folder: (exists(folder.model), folder.result()["dev_score"] or 0))
+    folder = max(
+        best.folders, key=lambda folder: (exists(folder.model), folder.result()["dev_score"] or 0)
+    )
     link = manifest.folder / "best"
     link.unlink(missing_ok=True)
     link.symlink_to(Path("..", "..", folder.name))
     return link
 
 
-def _summary(best: Finding) -> list[str]:
+def _summary(best: CellAnalysis) -> list[str]:
     where = f" on {best.result.dev_borrowed_from}" if best.result.dev_borrowed_from else ""
     lines = [f"The best on dev is {best.cell.name}, with {figure_text(best.result.dev)}{where}."]
     if test := best.interval:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from metalearn.experiments.manifest import ENDINGS, Manifest, cell_name
-from metalearn.report.comparison import Finding, best_of_each_target
+from metalearn.report.comparison import CellAnalysis, best_of_each_target
 from metalearn.report.formats import figure_text
 from metalearn.report.statistics import Estimate
 from metalearn.report.tables import UNLIKE, caveat, record_rows, with_spread
+from metalearn.runs.manifest import ENDINGS, Manifest, cell_name
 
 BEST, GAP = "★", "…"
 _CITATION = re.compile(r"(.*?)(?:, row (\d+))?")
@@ -31,16 +31,20 @@ class _Line:
     published: dict[str, str] = field(default_factory=dict)
 
 
-def score_tables(manifest: Manifest, found: Sequence[Finding]) -> list[Table]:
+def score_tables(manifest: Manifest, found: Sequence[CellAnalysis]) -> list[Table]:
     """In the paper's shape: a table for each one cited, with a column for each way that an experiment can end."""
     tables: dict[str, dict[str, _Line]] = {}
 
     def line(citation: str | None, name: str) -> _Line:
         title, number = _CITATION.fullmatch(citation or "Scores").groups()  # type: ignore[union-attr]
-        return tables.setdefault(title, {}).setdefault(name, _Line(int(number) if number else None, name))
+        return tables.setdefault(title, {}).setdefault(
+            name, _Line(int(number) if number else None, name)
+        )
 
     for quoted in manifest.quoted:
-        line(quoted["citation"], f"{quoted['name']} (quoted)").published[ENDINGS[1]] = figure_text(quoted["figure"])
+        line(quoted["citation"], f"{quoted['name']} (quoted)").published[ENDINGS[1]] = figure_text(
+            quoted["figure"]
+        )
     best = best_of_each_target(found)
     for finding in found:
         cell, column = finding.cell, finding.cell.ending
@@ -58,13 +62,15 @@ def score_tables(manifest: Manifest, found: Sequence[Finding]) -> list[Table]:
     return [_pivot(title, list(lines.values()), note.strip()) for title, lines in tables.items()]
 
 
-def _ours(finding: Finding) -> str:
+def _ours(finding: CellAnalysis) -> str:
     result = finding.result
     if not result.seeds:
         return GAP
     on_dev = f"{with_spread(result.dev, result.dev_spread) or 'unscored'} (dev)"
     text = with_spread(result.test, result.test_spread) or on_dev
-    return text + f" ({result.seeds} of {len(finding.cell.stages)} seeds)" * (result.seeds < len(finding.cell.stages))
+    return text + f" ({result.seeds} of {len(finding.cell.stages)} seeds)" * (
+        result.seeds < len(finding.cell.stages)
+    )
 
 
 def _pivot(title: str, lines: list[_Line], note: str) -> Table:
@@ -75,7 +81,11 @@ def _pivot(title: str, lines: list[_Line], note: str) -> Table:
         if any(ending in getattr(line, side) for line in lines)
     ]
     numbered = any(line.number for line in lines)
-    header = ["row"] * numbered + ["cell"] + [ending if side == "ours" else "published" for ending, side in columns]
+    header = (
+        ["row"] * numbered
+        + ["cell"]
+        + [ending if side == "ours" else "published" for ending, side in columns]
+    )
     rows = [
         [str(line.number or "")] * numbered
         + [line.name]
@@ -85,7 +95,7 @@ def _pivot(title: str, lines: list[_Line], note: str) -> Table:
     return Table(title, header, rows, note)
 
 
-def gain_table(found: Sequence[Finding]) -> Table | None:
+def gain_table(found: Sequence[CellAnalysis]) -> Table | None:
     rows = [
         [
             one.cell.name,
@@ -93,7 +103,11 @@ def gain_table(found: Sequence[Finding]) -> Table | None:
             _with_interval(one.interval),
             one.baseline.cell.name if one.baseline else "",
             _with_interval(one.gain, "+") if one.gain or not one.baseline else GAP,
-            "" if one.adjusted_p is None else "< 0.001" if one.adjusted_p < 0.001 else f"{one.adjusted_p:.3f}",
+            ""
+            if one.adjusted_p is None
+            else "< 0.001"
+            if one.adjusted_p < 0.001
+            else f"{one.adjusted_p:.3f}",
             verdict(one),
         ]
         for one in found
@@ -105,26 +119,41 @@ def gain_table(found: Sequence[Finding]) -> Table | None:
         "and tests cover the choice of test rows and not the luck of training."
     )
     return (
-        Table("Gain or noise", ["cell", "dev", "test", "baseline", "gain", "p", "verdict"], rows, note)
+        Table(
+            "Gain or noise", ["cell", "dev", "test", "baseline", "gain", "p", "verdict"], rows, note
+        )
         if rows
         else None
     )
 
 
-def verdict(finding: Finding) -> str:
+def verdict(finding: CellAnalysis) -> str:
     if finding.gain is None or finding.adjusted_p is None:
         return ""
-    return "may be noise" if finding.adjusted_p >= 0.05 else "better" if finding.gain.mean > 0 else "worse"
+    return (
+        "may be noise"
+        if finding.adjusted_p >= 0.05
+        else "better"
+        if finding.gain.mean > 0
+        else "worse"
+    )
 
 
 def _with_interval(value: Estimate | None, sign: str = "") -> str:
-    return f"{value.mean:{sign}.2f} [{value.low:{sign}.1f}, {value.high:{sign}.1f}]".replace("-", "−") if value else ""
+    return (
+        f"{value.mean:{sign}.2f} [{value.low:{sign}.1f}, {value.high:{sign}.1f}]".replace("-", "−")
+        if value
+        else ""
+    )
 
 
-def subset_table(found: Sequence[Finding]) -> Table | None:
+def subset_table(found: Sequence[CellAnalysis]) -> Table | None:
     sizes = {name: size for one in found for name, (_, size) in one.subsets.items()}
     rows = [
-        [one.cell.name, *(figure_text(one.subsets[name][0]) if name in one.subsets else "" for name in sizes)]
+        [
+            one.cell.name,
+            *(figure_text(one.subsets[name][0]) if name in one.subsets else "" for name in sizes),
+        ]
         for one in found
         if one.subsets
     ]
@@ -133,10 +162,13 @@ def subset_table(found: Sequence[Finding]) -> Table | None:
     return Table("Easy and hard subsets", header, rows, note) if rows else None
 
 
-def records(found: Sequence[Finding]) -> tuple[list[str], list[list[Any]]]:
+def records(found: Sequence[CellAnalysis]) -> tuple[list[str], list[list[Any]]]:
     """Every figure of every cell, unrounded."""
     header, rows = record_rows([one.result for one in found])
-    subsets, best = list({name: None for one in found for name in one.subsets}), best_of_each_target(found)
+    subsets, best = (
+        list({name: None for one in found for name in one.subsets}),
+        best_of_each_target(found),
+    )
     header += [
         "test_low",
         "test_high",

@@ -15,7 +15,8 @@ def principal_plane(points: np.ndarray) -> np.ndarray:
 def cosine_hausdorff(first: np.ndarray, second: np.ndarray) -> float:
     """Eq. 7 and 8: the furthest that any point is from its nearest one in the other set."""
     first, second = (
-        points / np.linalg.norm(points, axis=1, keepdims=True).clip(min=1e-12) for points in (first, second)
+        points / np.linalg.norm(points, axis=1, keepdims=True).clip(min=1e-12)
+        for points in (first, second)
     )
     best_of_first, best_of_second = np.full(len(first), -1.0), np.full(len(second), -1.0)
     for rows in (slice(start, start + _BLOCK) for start in range(0, len(first), _BLOCK)):
@@ -40,9 +41,16 @@ class StreamingCca:
         self._products += both.T @ both
 
     def mean_correlation(self) -> float:
-        covariance, width = self._products - np.outer(self._sums, self._sums) / self._count, self._width
+        covariance, width = (
+            self._products - np.outer(self._sums, self._sums) / self._count,
+            self._width,
+        )
         first, second = _whitener(covariance[:width, :width]), _whitener(covariance[width:, width:])
-        return float(np.linalg.svd(first.T @ covariance[:width, width:] @ second, compute_uv=False).clip(max=1).mean())
+        return float(
+            np.linalg.svd(first.T @ covariance[:width, width:] @ second, compute_uv=False)
+            .clip(max=1)
+            .mean()
+        )
 
 
 def _whitener(covariance: np.ndarray) -> np.ndarray:

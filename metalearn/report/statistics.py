@@ -26,7 +26,9 @@ def estimate(scores: np.ndarray, baseline: np.ndarray | None = None) -> Estimate
     mean, error = by_row.mean(), np.sqrt(variances.sum())
     freedom = max(1, len(by_row) - 1)
     if error:
-        freedom = error**4 / np.sum(variances**2 / [len(sample) - 1 for sample in samples])  # Welch and Satterthwaite
+        freedom = error**4 / np.sum(
+            variances**2 / [len(sample) - 1 for sample in samples]
+        )  # Welch and Satterthwaite
     t = stats.t.ppf(0.975, freedom)
     p = 2 * stats.t.sf(abs(mean) / error, freedom) if error else mean == 0 or not samples
     centre, margin = mean, t * error
@@ -41,5 +43,7 @@ def estimate(scores: np.ndarray, baseline: np.ndarray | None = None) -> Estimate
 def holm(p_values: Sequence[float]) -> list[float]:
     """Adjusted so that the chance of any false finding among them all stays at the nominal level."""
     order = np.argsort(p_values)
-    adjusted = np.maximum.accumulate(np.array(p_values)[order] * np.arange(len(order), 0, -1)).clip(max=1)
+    adjusted = np.maximum.accumulate(np.array(p_values)[order] * np.arange(len(order), 0, -1)).clip(
+        max=1
+    )
     return adjusted[np.argsort(order)].tolist()

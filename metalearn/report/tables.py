@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from metalearn.experiments.folders import StageFolder, figure_of
-from metalearn.experiments.manifest import CellRecord, Manifest
 from metalearn.files import write_text
 from metalearn.report.formats import csv_table, figure_text, markdown_table, markdown_text
+from metalearn.runs.folders import StageFolder, figure_of
+from metalearn.runs.manifest import CellRecord, Manifest
 
 UNLIKE = "†"
 
@@ -31,7 +31,9 @@ class CellResult:
     @property
     def note(self) -> str:
         borrowed = self.dev_borrowed_from and f"dev is of {self.dev_borrowed_from}"
-        return "; ".join(filter(None, ["zero-shot" if self.cell.facts["zero_shot"] else "", borrowed]))
+        return "; ".join(
+            filter(None, ["zero-shot" if self.cell.facts["zero_shot"] else "", borrowed])
+        )
 
     @property
     def figures(self) -> dict[str, Any]:
@@ -49,7 +51,10 @@ class CellResult:
 
 
 def cell_results(manifest: Manifest) -> list[CellResult]:
-    return [_cell_result(cell, [StageFolder(manifest.out, name) for name in cell.stages]) for cell in manifest.cells]
+    return [
+        _cell_result(cell, [StageFolder(manifest.out, name) for name in cell.stages])
+        for cell in manifest.cells
+    ]
 
 
 def _cell_result(cell: CellRecord, folders: list[StageFolder]) -> CellResult:
@@ -60,17 +65,27 @@ def _cell_result(cell: CellRecord, folders: list[StageFolder]) -> CellResult:
         return [value for value in figures if value is not None]
 
     dev, lenders = on_target("dev"), ""
-    if not dev and (borrowing := [result for result in results if not result["target"] and result["chosen_on"]]):
+    if not dev and (
+        borrowing := [result for result in results if not result["target"] and result["chosen_on"]]
+    ):
         dev = [result["dev_score"] for result in borrowing]
         lenders = ", ".join(borrowing[0]["chosen_on"]) if cell.facts["target"] else ""
     test, rows = on_target("test"), on_target("test", "n")
-    seen = max((result.get("test_rows_in_training", {}).get(cell.facts["target"], 0) for result in results), default=0)
+    seen = max(
+        (
+            result.get("test_rows_in_training", {}).get(cell.facts["target"], 0)
+            for result in results
+        ),
+        default=0,
+    )
     figures = *_over_seeds(dev), *_over_seeds(test)
     return CellResult(cell, len(results), *figures, rows[0] if rows else None, seen, lenders)
 
 
 def _over_seeds(values: list[float]) -> tuple[float | None, float | None]:
-    return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
+    return statistics.fmean(values) if values else None, statistics.stdev(values) if len(
+        values
+    ) > 1 else None
 
 
 def with_spread(figure: float | None, spread: float | None) -> str:
@@ -92,13 +107,19 @@ def readable_rows(results: Sequence[CellResult]) -> tuple[list[str], list[list[s
         }
         for result in results
     ]
-    header = [column for column in rows[0] if any(row[column] for row in rows)] if rows else ["cell"]
+    header = (
+        [column for column in rows[0] if any(row[column] for row in rows)] if rows else ["cell"]
+    )
     return header, [[row[column] for column in header] for row in rows]
 
 
 def caveat(manifest: Manifest) -> str:
     unlike = sorted({setting for cell in manifest.cells for setting in cell.unlike})
-    return f"{UNLIKE} Our setting is unlike the published figure's, in: {', '.join(unlike)}." if unlike else ""
+    return (
+        f"{UNLIKE} Our setting is unlike the published figure's, in: {', '.join(unlike)}."
+        if unlike
+        else ""
+    )
 
 
 def record_rows(results: Sequence[CellResult]) -> tuple[list[str], list[list[Any]]]:
@@ -106,10 +127,15 @@ def record_rows(results: Sequence[CellResult]) -> tuple[list[str], list[list[Any
     figures = list(results[0].figures) if results else []
     axes = list(dict.fromkeys(axis for result in results for axis in result.cell.labels))
     header = [f"axis:{axis}" if axis in figures else axis for axis in axes] + figures
-    return header, [[*map(result.cell.labels.get, axes), *result.figures.values()] for result in results]
+    return header, [
+        [*map(result.cell.labels.get, axes), *result.figures.values()] for result in results
+    ]
 
 
 def write_tables(manifest: Manifest, results: Sequence[CellResult]) -> None:
     table = markdown_table(*readable_rows(results))
-    write_text(manifest.folder / "results.md", f"{table}\n{markdown_text(caveat(manifest))}".rstrip() + "\n")
+    write_text(
+        manifest.folder / "results.md",
+        f"{table}\n{markdown_text(caveat(manifest))}".rstrip() + "\n",
+    )
     write_text(manifest.folder / "results.csv", csv_table(*record_rows(results)))

@@ -37,9 +37,18 @@ def kind_of_file(path: Path) -> str:
     if path.suffix.lower() in (".parquet", ".pq"):
         return "nli"
     top = "".join(itertools.islice(Lines(path), 50))
-    return next((kind for kind, keys in _KEYS_OF_KINDS.items() if re.search(rf'(?<!\\)"({keys})"\s*:', top)), "nli")
+    return next(
+        (
+            kind
+            for kind, keys in _KEYS_OF_KINDS.items()
+            if re.search(rf'(?<!\\)"({keys})"\s*:', top)
+        ),
+        "nli",
+    )
 
 
 def task_for_file(path: Path, settings: Document) -> Task:
     """How to read a bare file: a task's `settings`, with the kind found if it is not given."""
-    return validate(Task, {"kind": settings.get("kind") or kind_of_file(path)} | settings, str(path))
+    return validate(
+        Task, {"kind": settings.get("kind") or kind_of_file(path)} | settings, str(path)
+    )

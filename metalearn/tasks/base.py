@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 lazy from torch import Tensor
 
-from metalearn.config.settings import Layout, Lengths
+from metalearn.config.settings import Lengths, ReadOptions
 from metalearn.data.examples import Example
 from metalearn.data.holdout import example_key
 from metalearn.data.store import Encoded, TokenStore
@@ -33,7 +33,9 @@ class TaskKind(ABC):
     """The score that models are chosen by. Higher is better."""
 
     @abstractmethod
-    def read(self, path: Path, layout: Layout, language: str | None, with_gold: bool = True) -> Iterator[Example]:
+    def read(
+        self, path: Path, options: ReadOptions, language: str | None, with_gold: bool = True
+    ) -> Iterator[Example]:
         """Every row of a file, those to skip included."""
 
     @abstractmethod
@@ -50,7 +52,9 @@ class TaskKind(ABC):
         return logits
 
     @abstractmethod
-    def decode(self, outputs: np.ndarray, store: TokenStore, abstain: bool | None = None) -> list[dict[str, Any]]:
+    def decode(
+        self, outputs: np.ndarray, store: TokenStore, abstain: bool | None = None
+    ) -> list[dict[str, Any]]:
         """For each example: its `row`, `prediction` and, if it has one, `gold`."""
 
     @abstractmethod
@@ -73,10 +77,16 @@ class TaskKind(ABC):
         return int(getattr(lengths, self.length_setting))
 
     def encode(
-        self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths, language: str | None = None
+        self,
+        examples: Sequence[Example],
+        tokenizer: Any,
+        lengths: Lengths,
+        language: str | None = None,
     ) -> Encoded:
         chunks = itertools.batched(examples, _CHUNK, strict=False)
-        encoded = Encoded.joined(self._encode(chunk, tokenizer, lengths, language) for chunk in chunks)
+        encoded = Encoded.joined(
+            self._encode(chunk, tokenizer, lengths, language) for chunk in chunks
+        )
         keys = {example.row: example_key(example.first, example.second) for example in examples}
         encoded.arrays["keys"] = np.array([keys[row] for row in encoded.arrays["rows"].tolist()])
         return encoded
@@ -90,7 +100,10 @@ class TaskKind(ABC):
 
     @staticmethod
     def in_percent(totals: Counter[str]) -> dict[str, Any]:
-        return {name: total if name == "n" else 100 * total / totals["n"] for name, total in totals.items()}
+        return {
+            name: total if name == "n" else 100 * total / totals["n"]
+            for name, total in totals.items()
+        }
 
     def class_sizes(self, classes: np.ndarray) -> dict[str, int]:
         """The number of sequences with each label. A kind with no labels has one class, named after it."""

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 lazy from torch import Tensor
 
-from metalearn.config.settings import Layout, Lengths
+from metalearn.config.settings import Lengths, ReadOptions
 from metalearn.data.examples import Example
 from metalearn.data.schema import Schema
 from metalearn.data.store import Encoded, TokenStore
-from metalearn.data.tables import Record, Table
+from metalearn.data.tables import Record, TableReader
 from metalearn.errors import UserError
 from metalearn.tasks.base import TaskKind
 
@@ -35,7 +35,9 @@ _SPELLINGS = (
     ("neutral", "n"),
     ("contradiction", "c", "contradictory", "contradicts", "contradict"),
 )
-_LABEL_OF = {spelling: label for label, spellings in enumerate(_SPELLINGS) for spelling in spellings}
+_LABEL_OF = {
+    spelling: label for label, spellings in enumerate(_SPELLINGS) for spelling in spellings
+}
 _NO_GOLD = ("", "-", "xx", "hidden")
 
 
@@ -43,11 +45,18 @@ class NLI(TaskKind):
     name, version, head, metric = "nli", 3, "classifier", "accuracy"
     labels = classes = tuple(spellings[0] for spellings in _SPELLINGS)
 
-    def read(self, path: Path, layout: Layout, language: str | None, with_gold: bool = True) -> Iterator[Example]:
-        table = Table(path, _SCHEMA if with_gold else _SCHEMA.requiring(_FIELDS[:2]), layout)
-        meanings, wanted = _label_meanings(table, layout) if with_gold else {}, _language_to_keep(table, language)
+    def read(
+        self, path: Path, options: ReadOptions, language: str | None, with_gold: bool = True
+    ) -> Iterator[Example]:
+        table = TableReader(path, _SCHEMA if with_gold else _SCHEMA.requiring(_FIELDS[:2]), options)
+        meanings, wanted = (
+            _label_meanings(table, options) if with_gold else {},
+            _language_to_keep(table, language),
+        )
         for place, record in table:
-            premise, hypothesis = (table.text(place, record.get(field)).strip() for field in _FIELDS[:2])
+            premise, hypothesis = (
+                table.text(place, record.get(field)).strip() for field in _FIELDS[:2]
+            )
             example = Example(premise, hypothesis, notes=_hardness(record))
             if wanted and _text(record.get("language")) != wanted:
                 example.skip = "in another language"
@@ -63,28 +72,48 @@ class NLI(TaskKind):
 
     def label_number(self, label: Any) -> int:
         if _text(label) not in _LABEL_OF:
-            raise UserError(f"unknown label {str(label)[:60]!r}. Expected entailment, neutral or contradiction")
+            raise UserError(
+                f"unknown label {str(label)[:60]!r}. Expected entailment, neutral or contradiction"
+            )
         return _LABEL_OF[_text(label)]
 
-    def _encode(self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths, language: str | None) -> Encoded:
+    def _encode(
+        self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths, language: str | None
+    ) -> Encoded:
         pairs = [example.first for example in examples], [example.second for example in examples]
-        encoded = tokenizer(*pairs, truncation=True, max_length=lengths.max_length, return_attention_mask=False)
+        encoded = tokenizer(
+            *pairs, truncation=True, max_length=lengths.max_length, return_attention_mask=False
+        )
         ids = np.fromiter(itertools.chain.from_iterable(encoded["input_ids"]), np.int32)
         types = np.zeros(len(ids), np.uint8)
         if "token_type_ids" in encoded:
             types[:] = list(itertools.chain.from_iterable(encoded["token_type_ids"]))
         labels = np.array([-1 if example.gold is None else example.gold for example in examples])
-        arrays: dict[str, Any] = {"ids": ids, "types": types, "lengths": np.array(list(map(len, encoded["input_ids"])))}
-        arrays |= {"classes": labels, "targets": labels, "rows": np.array([example.row for example in examples])}
-        return Encoded(arrays, {example.row: example.notes for example in examples if example.notes})
+        arrays: dict[str, Any] = {
+            "ids": ids,
+            "types": types,
+            "lengths": np.array(list(map(len, encoded["input_ids"]))),
+        }
+        arrays |= {
+            "classes": labels,
+            "targets": labels,
+            "rows": np.array([example.row for example in examples]),
+        }
+        return Encoded(
+            arrays, {example.row: example.notes for example in examples if example.notes}
+        )
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         return -logits.log_softmax(-1).gather(-1, targets[:, None]).squeeze(-1)
 
-    def decode(self, outputs: np.ndarray, store: TokenStore, abstain: bool | None = None) -> list[dict[str, Any]]:
+    def decode(
+        self, outputs: np.ndarray, store: TokenStore, abstain: bool | None = None
+    ) -> list[dict[str, Any]]:
         odds = np.exp(outputs - outputs.max(-1, keepdims=True), dtype=np.float64)
         probabilities = (odds / odds.sum(-1, keepdims=True)).round(4).tolist()
-        rows = zip(store.rows.tolist(), store.classes, outputs.argmax(-1), probabilities, strict=True)
+        rows = zip(
+            store.rows.tolist(), store.classes, outputs.argmax(-1), probabilities, strict=True
+        )
         return [
             {
                 "row": row,
@@ -100,7 +129,11 @@ class NLI(TaskKind):
         return self.labels[example.gold]
 
     def judge(self, prediction: Any, gold: Any, language: str | None) -> dict[str, float]:
-        return {"accuracy": float(prediction is not None and self.labels[self.label_number(prediction)] == gold)}
+        return {
+            "accuracy": float(
+                prediction is not None and self.labels[self.label_number(prediction)] == gold
+            )
+        }
 
 
 def _text(value: Any) -> str:
@@ -109,29 +142,41 @@ def _text(value: Any) -> str:
 
 
 def _hardness(record: Record) -> dict[str, Any] | None:
-    hard = {bias: _text(record[f"hard_{bias}"]) in ("1", "true") for bias in _HARD if f"hard_{bias}" in record}
+    hard = {
+        bias: _text(record[f"hard_{bias}"]) in ("1", "true")
+        for bias in _HARD
+        if f"hard_{bias}" in record
+    }
     return {"hard": hard} if hard else None
 
 
-def _language_to_keep(table: Table, language: str | None) -> str | None:
-    if language is None or not any("language" in record for _, record in itertools.islice(table, 1)):
+def _language_to_keep(table: TableReader, language: str | None) -> str | None:
+    if language is None or not any(
+        "language" in record for _, record in itertools.islice(table, 1)
+    ):
         return None
     held = {_text(record.get("language")) for _, record in table} - {""}
     if len(held) < 2:
         return None
     if _text(language) not in held:
-        raise UserError(f"{table.path} holds the languages {', '.join(sorted(held))}, and the task's is {language}")
+        raise UserError(
+            f"{table.path} holds the languages {', '.join(sorted(held))}, and the task's is {language}"
+        )
     return _text(language)
 
 
-def _label_meanings(table: Table, layout: Layout) -> dict[str, int | None]:
+def _label_meanings(table: TableReader, options: ReadOptions) -> dict[str, int | None]:
     """What each label that the file may hold stands for. None is no gold label."""
     known: dict[str, int | None] = {**_LABEL_OF, **dict.fromkeys(_NO_GOLD)}
-    stated = layout.labels or table.label_names() or {}
-    names: dict[Any, str | None] = {-1: None, **dict(enumerate(stated))} if isinstance(stated, list) else stated
+    stated = options.labels or table.label_names() or {}
+    names: dict[Any, str | None] = (
+        {-1: None, **dict(enumerate(stated))} if isinstance(stated, list) else stated
+    )
     for name in names.values():
         if _text(name) not in known:
-            raise UserError(f"{table.path}: '{name}' in its label names is not one of {', '.join(NLI.labels)}")
+            raise UserError(
+                f"{table.path}: '{name}' in its label names is not one of {', '.join(NLI.labels)}"
+            )
     return known | {_text(label): known[_text(name)] for label, name in names.items()}
 
 

@@ -16,16 +16,25 @@ log = logging.getLogger(__name__)
 Key = tuple[str, str]
 
 
-def score(gold: str | Path, predictions: str | Path | Iterable[dict[str, Any]], **reading: Any) -> dict[str, Any]:
+def score(
+    gold: str | Path, predictions: str | Path | Iterable[dict[str, Any]], **reading: Any
+) -> dict[str, Any]:
     """`n` and the metrics in percent. A row with no prediction is wrong, and is counted in `missing`.
 
     `predictions` are records as `predict` gives them, a file of those, or for QA and DROP a JSON map from id to answer.
     `reading` takes a task's kind, language, columns, labels and quoting.
     """
-    gold, origin = Path(gold), str(predictions) if isinstance(predictions, str | Path) else "predictions"
+    gold, origin = (
+        Path(gold),
+        str(predictions) if isinstance(predictions, str | Path) else "predictions",
+    )
     task = task_for_file(gold, reading)
     kind, counts = task_kind(task.kind), Counter[str]()
-    records = _records(Path(predictions)) if isinstance(predictions, str | Path) else enumerate(predictions, start=1)
+    records = (
+        _records(Path(predictions))
+        if isinstance(predictions, str | Path)
+        else enumerate(predictions, start=1)
+    )
     predicted = _by_key(records, origin, kind)
     unused = set(predicted)
 
@@ -45,7 +54,9 @@ def score(gold: str | Path, predictions: str | Path | Iterable[dict[str, Any]], 
         stray = f"{origin} has {len(unused):,} prediction(s) that {gold} has no row for, like {' '.join(min(unused))}"
         if any(key == "row" for key, _ in unused):
             raise UserError(stray)
-        log.warning("%s", stray)  # ids tell which belong together, so a gold file may be part of a larger set
+        log.warning(
+            "%s", stray
+        )  # ids tell which belong together, so a gold file may be part of a larger set
     return {**scores, "missing": counts["missing"], "skipped": counts["skipped"]}
 
 
@@ -53,14 +64,23 @@ def _records(path: Path) -> Iterator[tuple[int, Any]]:
     for line, value in Lines(path).json_values():
         if isinstance(value, list):
             yield from enumerate(value, start=1)
-        elif isinstance(value, dict) and "prediction" not in value and line <= 1 and _is_answer_map(value):
+        elif (
+            isinstance(value, dict)
+            and "prediction" not in value
+            and line <= 1
+            and _is_answer_map(value)
+        ):
             yield from ((1, {"id": key, "prediction": answer}) for key, answer in value.items())
         else:
             yield line or 1, value
 
 
 def _is_answer_map(value: dict[str, Any]) -> bool:
-    return "label" not in value and "row" not in value and not any(isinstance(one, dict) for one in value.values())
+    return (
+        "label" not in value
+        and "row" not in value
+        and not any(isinstance(one, dict) for one in value.values())
+    )
 
 
 def _by_key(records: Iterable[tuple[int, Any]], origin: str, kind: TaskKind) -> dict[Key, Any]:
@@ -71,10 +91,14 @@ def _by_key(records: Iterable[tuple[int, Any]], origin: str, kind: TaskKind) -> 
             raise UserError(f"{origin}, line {line}: expected an object with a `prediction`")
         row = str(record.get("row", place)).removesuffix(".0")  # as pandas may have saved it
         key = ("id", str(record["id"])) if "id" in record else ("row", row)
-        if predicted.get(key, record["prediction"]) != record["prediction"] or (key in predicted and key[0] == "row"):
+        if predicted.get(key, record["prediction"]) != record["prediction"] or (
+            key in predicted and key[0] == "row"
+        ):
             raise UserError(f"{origin}, line {line}: a second prediction for {' '.join(key)}")
         try:
-            kind.judge(record["prediction"], [], None)  # a bad label is caught here, where its line is known
+            kind.judge(
+                record["prediction"], [], None
+            )  # a bad label is caught here, where its line is known
         except UserError as error:
             raise UserError(f"{origin}, line {line}: {error}") from None
         predicted[key] = record["prediction"]

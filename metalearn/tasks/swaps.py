@@ -9,7 +9,9 @@ from metalearn.data.examples import Example
 from metalearn.tasks.nli import NLI
 
 _WORD = re.compile(r"\w[\w\u200c]*")  # Persian joins the parts of a word with a half-space
-_ENTAILMENT, _NEUTRAL, _CONTRADICTION = map(NLI.labels.index, ("entailment", "neutral", "contradiction"))
+_ENTAILMENT, _NEUTRAL, _CONTRADICTION = map(
+    NLI.labels.index, ("entailment", "neutral", "contradiction")
+)
 _TRIES = 20
 
 Slot = tuple[str, str]
@@ -26,14 +28,24 @@ def swapped_facts(examples: Sequence[Example]) -> Iterator[Example]:
         for word, slot in _words(premise):
             counts[word.casefold()] += 1
             in_slot[slot][word] = premise
-    choices, draws = {slot: list(words.items()) for slot, words in in_slot.items()}, random.Random(0)
+    choices, draws = (
+        {slot: list(words.items()) for slot, words in in_slot.items()},
+        random.Random(0),
+    )
 
     for example in (one for one in examples if one.gold == _ENTAILMENT):
         stated, claimed = (
-            {word.casefold() for word in _WORD.findall(text)} for text in (example.first, example.second)
+            {word.casefold() for word in _WORD.findall(text)}
+            for text in (example.first, example.second)
         )
-        facts = [(word, slot) for word, slot in _words(example.second) if word.casefold() in stated and slot in choices]
-        weights = [1 / counts[word.casefold()] for word, _ in facts]  # a rare word is likelier to carry a fact
+        facts = [
+            (word, slot)
+            for word, slot in _words(example.second)
+            if word.casefold() in stated and slot in choices
+        ]
+        weights = [
+            1 / counts[word.casefold()] for word, _ in facts
+        ]  # a rare word is likelier to carry a fact
         for word, slot in draws.choices(facts, weights, k=_TRIES) if facts else []:
             other, its_premise = draws.choice(choices[slot])
             if other.casefold() not in stated | claimed:
@@ -45,7 +57,9 @@ def swapped_facts(examples: Sequence[Example]) -> Iterator[Example]:
 
 
 def _replace(text: str, word: str, other: str) -> str:
-    return _WORD.sub(lambda found: other if found[0].casefold() == word.casefold() else found[0], text)
+    return _WORD.sub(
+        lambda found: other if found[0].casefold() == word.casefold() else found[0], text
+    )
 
 
 def _words(text: str) -> Iterator[tuple[str, Slot]]:

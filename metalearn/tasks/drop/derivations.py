@@ -22,17 +22,23 @@ NUMBERS_IN_A_TOKEN = 2  # XLM-R has one token for a score like 4-0
 WIDTH = 1 + MOST_TERMS + 1
 
 
-class Row(IntEnum):
+class Entry(IntEnum):
     """A row's first column. Those below BOUNDS are also the choices of the head that picks how to answer."""
 
     PASSAGE_SPAN = 0  # first token, last token
     QUESTION_SPAN = 1  # the same
     TAGS = 2  # first token, last token, which gold span it is a mention of
     COUNT = 3  # the count
-    SUM = 4  # and on, for each of the FORMS: whether the answer is negative, then each operand's slot
+    SUM = (
+        4  # and on, for each of the FORMS: whether the answer is negative, then each operand's slot
+    )
     ELSEWHERE = SUM + len(FORMS)  # the answer is not in this window
-    BOUNDS = ELSEWHERE + 1  # the question's first and last token, then the passage's. It is the first row
-    OPERAND = BOUNDS + 1  # its slot among the operands' logits, and its index among the passage's operands
+    BOUNDS = (
+        ELSEWHERE + 1
+    )  # the question's first and last token, then the passage's. It is the first row
+    OPERAND = (
+        BOUNDS + 1
+    )  # its slot among the operands' logits, and its index among the passage's operands
 
 
 class Derivations:
@@ -40,7 +46,9 @@ class Derivations:
         self.values = operands(example.first, example.second, language)
         numbers = find_numbers(example.second, language)
         passage = np.flatnonzero(whole.parts == PASSAGE)
-        firsts = whole.characters[passage, 1].searchsorted([number.start for number in numbers], "right")
+        firsts = whole.characters[passage, 1].searchsorted(
+            [number.start for number in numbers], "right"
+        )
         self._number_places = np.append(passage, len(whole.ids))[firsts]
         self._sizes: set[Decimal] = set()
         self._spans: list[list[list[tuple[int, int, int]]]] = []
@@ -51,17 +59,21 @@ class Derivations:
                 continue
             found: list[list[tuple[int, int, int]]] = [[] for _ in answer["texts"]]
             for part, text in ((PASSAGE, example.second), (QUESTION, example.first)):
-                for places, spans in zip(found, answer_mentions(answer, text, language), strict=True):
-                    places += [(part, *tokens) for span in spans if (tokens := whole.covering(part, *span))]
+                for places, spans in zip(
+                    found, answer_mentions(answer, text, language), strict=True
+                ):
+                    places += [
+                        (part, *tokens) for span in spans if (tokens := whole.covering(part, *span))
+                    ]
             self._spans.append(found)
 
     def table(self, window: Tokens) -> np.ndarray:
         slots = self._slots(window)
         derivations = sorted({*self._sums(slots), *self._single_spans(window)}) + self._tags(window)
         rows = [
-            (Row.BOUNDS, *window.bounds(QUESTION), *window.bounds(PASSAGE)),
-            *((Row.OPERAND, slot, index) for index, slot in slots.items()),
-            *(derivations or [(Row.ELSEWHERE,)]),
+            (Entry.BOUNDS, *window.bounds(QUESTION), *window.bounds(PASSAGE)),
+            *((Entry.OPERAND, slot, index) for index, slot in slots.items()),
+            *(derivations or [(Entry.ELSEWHERE,)]),
         ]
         return np.array([row + (0,) * (WIDTH - len(row)) for row in rows], np.int32)
 
@@ -70,7 +82,9 @@ class Derivations:
         slots = {index: index for index in range(len(CONSTANTS))}
         tokens = window.places.searchsorted(self._number_places).clip(max=len(window.places) - 1)
         ranks = np.arange(len(tokens)) - self._number_places.searchsorted(self._number_places)
-        for number in np.flatnonzero((window.places[tokens] == self._number_places) & (ranks < NUMBERS_IN_A_TOKEN)):
+        for number in np.flatnonzero(
+            (window.places[tokens] == self._number_places) & (ranks < NUMBERS_IN_A_TOKEN)
+        ):
             slots[len(CONSTANTS) + int(number)] = int(
                 len(CONSTANTS) + tokens[number] * NUMBERS_IN_A_TOKEN + ranks[number]
             )
@@ -80,14 +94,16 @@ class Derivations:
         values, in_order = tuple(self.values[index] for index in slots), list(slots.values())
         for size in self._sizes:
             if size in range(COUNTS):
-                yield Row.COUNT, int(size)
+                yield Entry.COUNT, int(size)
             for form, *chosen in sums_of_size(size, values):
-                yield Row.SUM + form, size < 0, *(in_order[index] for index in chosen)
+                yield Entry.SUM + form, size < 0, *(in_order[index] for index in chosen)
 
     def _single_spans(self, window: Tokens) -> Iterator[tuple[int, ...]]:
-        for part, first, last in (mention for texts in self._spans if len(texts) == 1 for mention in texts[0]):
+        for part, first, last in (
+            mention for texts in self._spans if len(texts) == 1 for mention in texts[0]
+        ):
             if tokens := window.holding((first, last)):
-                yield Row.PASSAGE_SPAN if part == PASSAGE else Row.QUESTION_SPAN, *tokens
+                yield Entry.PASSAGE_SPAN if part == PASSAGE else Entry.QUESTION_SPAN, *tokens
 
     def _tags(self, window: Tokens) -> list[tuple[int, ...]]:
         """For the first answer of several spans that the window holds whole. Of mentions that overlap, the longest."""
@@ -103,5 +119,5 @@ class Derivations:
                 if all(last < start or end < first for start, end, _ in kept):
                     kept.append((first, last, which))
             if len({which for *_, which in kept}) == len(texts):
-                return [(Row.TAGS, *mention) for mention in sorted(kept)]
+                return [(Entry.TAGS, *mention) for mention in sorted(kept)]
         return []

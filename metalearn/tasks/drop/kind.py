@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from metalearn.config.settings import Layout, Lengths
+from metalearn.config.settings import Lengths, ReadOptions
 from metalearn.data.examples import Example
 from metalearn.data.holdout import passage_keys
 from metalearn.data.store import Encoded, TokenStore
@@ -45,21 +45,32 @@ class DropKind(TaskKind):
     classes, has_passages = ANSWER_TYPES, True
 
     @abstractmethod
-    def derive(self, example: Example, whole: Tokens, windows: list[Tokens], language: str | None) -> Derived: ...
+    def derive(
+        self, example: Example, whole: Tokens, windows: list[Tokens], language: str | None
+    ) -> Derived: ...
 
     @abstractmethod
     def target_arrays(self, targets: list[np.ndarray]) -> dict[str, np.ndarray]: ...
 
-    def read(self, path: Path, layout: Layout, language: str | None, with_gold: bool = True) -> Iterator[Example]:
-        return read_questions(path, layout, language, with_gold)
+    def read(
+        self, path: Path, options: ReadOptions, language: str | None, with_gold: bool = True
+    ) -> Iterator[Example]:
+        return read_questions(path, options, language, with_gold)
 
-    def _encode(self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths, language: str | None) -> Encoded:
+    def _encode(
+        self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths, language: str | None
+    ) -> Encoded:
         windows, targets, notes = [], [], {}
         rows, classes, keys = list[int](), list[int](), list[tuple[int, int]]()
         for example, whole in zip(examples, tokenise(examples, tokenizer), strict=True):
             own = whole.windows(lengths.drop_max_length, lengths.qa_overlap)
             derived = self.derive(example, whole, own, language)
-            note = {**(example.notes or {}), "question": example.first, "passage": example.second, "language": language}
+            note = {
+                **(example.notes or {}),
+                "question": example.first,
+                "passage": example.second,
+                "language": language,
+            }
             if example.gold:
                 note |= {"gold": example.gold, "reach": _reach(derived, example.gold, language)}
             notes[example.row] = note
@@ -68,12 +79,19 @@ class DropKind(TaskKind):
             rows += [example.row] * len(own)
             classes += [0 if note.get("reach") in ("exact", "partial") else -1] * len(own)
             keys += [passage_keys(example.second, note.get("passage_id"))] * len(own)
-        arrays = window_arrays(windows, rows) | {"classes": np.array(classes), "passages": np.array(keys)}
+        arrays = window_arrays(windows, rows) | {
+            "classes": np.array(classes),
+            "passages": np.array(keys),
+        }
         return Encoded(arrays | self.target_arrays(targets), notes)
 
     def record(self, store: TokenStore, window: int, **answer: Any) -> dict[str, Any]:
         row = int(store.rows[window])
-        return {"row": row, **{k: v for k, v in store.notes()[row].items() if k not in _ONLY_FOR_DECODING}, **answer}
+        return {
+            "row": row,
+            **{k: v for k, v in store.notes()[row].items() if k not in _ONLY_FOR_DECODING},
+            **answer,
+        }
 
     def stated_gold(self, example: Example) -> Any:
         return example.gold
@@ -82,7 +100,11 @@ class DropKind(TaskKind):
         return str(example.gold[0]["type"])
 
     def show(self, answer: Any) -> str:
-        texts = answer[0]["texts"] if isinstance(answer, list) and answer and isinstance(answer[0], dict) else answer
+        texts = (
+            answer[0]["texts"]
+            if isinstance(answer, list) and answer and isinstance(answer[0], dict)
+            else answer
+        )
         return "; ".join(_texts(texts))
 
     def judge(self, prediction: Any, gold: Any, language: str | None) -> dict[str, float]:
@@ -91,7 +113,11 @@ class DropKind(TaskKind):
             name: (0.0, 0.0) if prediction is None else metric(_texts(prediction), gold, language)
             for name, metric in _METRICS.items()
         }
-        named = {f"{name}_{key}": x for name, pair in both.items() for key, x in zip(("em", "f1"), pair, strict=True)}
+        named = {
+            f"{name}_{key}": x
+            for name, pair in both.items()
+            for key, x in zip(("em", "f1"), pair, strict=True)
+        }
         return {key: named[f"{default_metric(language)}_{key}"] for key in ("em", "f1")} | named
 
     def scores(self, records: Iterable[dict[str, Any]], language: str | None) -> dict[str, Any]:
@@ -104,9 +130,12 @@ class DropKind(TaskKind):
                 judged["expressible"] = record["reach"] == "exact"
             for name in ("all", record["gold"][0]["type"]):
                 totals[name].update({"n": 1, **judged})
-                errors[name].update([] if judged["em"] else [_error(record, judged["f1"], language)])
+                errors[name].update(
+                    [] if judged["em"] else [_error(record, judged["f1"], language)]
+                )
         scores = {
-            name: self.in_percent(total) | {"errors": {key: errors[name][key] for key in ERRORS if errors[name][key]}}
+            name: self.in_percent(total)
+            | {"errors": {key: errors[name][key] for key in ERRORS if errors[name][key]}}
             for name, total in totals.items()
             if total
         }
@@ -114,7 +143,11 @@ class DropKind(TaskKind):
 
 
 def default_metric(language: str | None) -> str:
-    return "official" if language is None or language.lower().replace("_", "-").split("-")[0] == "en" else "aware"
+    return (
+        "official"
+        if language is None or language.lower().replace("_", "-").split("-")[0] == "en"
+        else "aware"
+    )
 
 
 def _texts(prediction: Any) -> list[str]:
@@ -141,6 +174,11 @@ def _error(record: dict[str, Any], f1: float, language: str | None) -> str:
     if f1:
         return "partly right"
     text = " ".join(_texts(record["prediction"] or ""))
-    is_number = any(number.end - number.start >= len(text.strip()) / 2 for number in find_numbers(text, language))
+    is_number = any(
+        number.end - number.start >= len(text.strip()) / 2
+        for number in find_numbers(text, language)
+    )
     asked = record["gold"][0]["type"]
-    return "another type" if asked != "date" and is_number != (asked == "number") else "wrong choice"
+    return (
+        "another type" if asked != "date" and is_number != (asked == "number") else "wrong choice"
+    )

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, softplus
 
-from metalearn.model.reasoning import Heads
-from metalearn.tasks.drop.derivations import MOST_SPANS, Row
+from metalearn.model.reasoning import ReasoningLogits
+from metalearn.tasks.drop.derivations import MOST_SPANS, Entry
 from metalearn.tasks.drop.sums import FORMS, MOST_TERMS
 from metalearn.tasks.qa.spans import best_span
 
@@ -22,26 +22,32 @@ _UNTAGGED = 5.0  # the fixed logit of no tag, so that a new head starts by taggi
 
 def log_likelihood(logits: Tensor, table: Tensor) -> Tensor:
     """`table` is [window, row, column], with -1 in the rows that only fill it up."""
-    heads, (what, *columns) = Heads.split(logits.double()), table.unbind(-1)
+    heads, (what, *columns) = ReasoningLogits.split(logits.double()), table.unbind(-1)
     regions = _regions(heads, table)
 
     def of(values: Tensor, column: int) -> Tensor:
         return values.gather(1, columns[column].clamp(0, values.shape[1] - 1))
 
     given_way = torch.zeros_like(what, dtype=torch.double)
-    for way, scores in ((Row.PASSAGE_SPAN, heads.passage), (Row.QUESTION_SPAN, heads.question)):
-        starts, ends = scores.masked_fill(~regions[way][..., None], _NEVER).log_softmax(1).unbind(-1)
+    for way, scores in ((Entry.PASSAGE_SPAN, heads.passage), (Entry.QUESTION_SPAN, heads.question)):
+        starts, ends = (
+            scores.masked_fill(~regions[way][..., None], _NEVER).log_softmax(1).unbind(-1)
+        )
         given_way = torch.where(what == way, of(starts, 0) + of(ends, 1), given_way)
-    given_way = torch.where(what == Row.COUNT, of(heads.count.log_softmax(-1), 0), given_way)
+    given_way = torch.where(what == Entry.COUNT, of(heads.count.log_softmax(-1), 0), given_way)
     operands, negative = _operand_logits(heads, table), of(heads.negative.log_softmax(-1), 0)
-    for form, roles in enumerate(_ROLES, start=Row.SUM):
+    for form, roles in enumerate(_ROLES, start=Entry.SUM):
         chosen = sum(of(heads.operands[..., role], 1 + term) for term, role in enumerate(roles))
-        given_way = torch.where(what == form, negative + chosen - _normaliser(operands, roles)[:, None], given_way)
+        given_way = torch.where(
+            what == form, negative + chosen - _normaliser(operands, roles)[:, None], given_way
+        )
 
-    ways, tagged = heads.way.log_softmax(-1), what == Row.TAGS
-    each = ways.gather(1, what.clamp(0, Row.ELSEWHERE)) + given_way
-    each = each.masked_fill((what < 0) | (what > Row.ELSEWHERE) | tagged, _NEVER)
-    tagging = (ways[:, Row.TAGS] + _all_taggings(heads, table, regions)).masked_fill(~tagged.any(1), _NEVER)
+    ways, tagged = heads.way.log_softmax(-1), what == Entry.TAGS
+    each = ways.gather(1, what.clamp(0, Entry.ELSEWHERE)) + given_way
+    each = each.masked_fill((what < 0) | (what > Entry.ELSEWHERE) | tagged, _NEVER)
+    tagging = (ways[:, Entry.TAGS] + _all_taggings(heads, table, regions)).masked_fill(
+        ~tagged.any(1), _NEVER
+    )
     return torch.cat([each, tagging[:, None]], 1).logsumexp(1).float()
 
 
@@ -50,7 +56,7 @@ def best_derivation(logits: Tensor, table: Tensor) -> Tensor:
 
     Spans are pairs of tokens. A sum is whether it is negative, then its operands' indexes.
     """
-    heads = Heads.split(logits)
+    heads = ReasoningLogits.split(logits)
     regions, bounds = _regions(heads, table), table[:, 0, 1:].unbind(-1)
     operands = pad(_operand_logits(heads, table), (0, 0, 0, MOST_TERMS), value=_NEVER)
     indexes, negative = pad(table[..., 2], (0, MOST_TERMS)), heads.negative.argmax(-1, keepdim=True)
@@ -59,28 +65,41 @@ def best_derivation(logits: Tensor, table: Tensor) -> Tensor:
         torch.stack(best_span(heads.question, *bounds[:2])[:2], 1),
         tags := _tagged_spans(heads, regions),
         heads.count.argmax(-1, keepdim=True),
-        *(torch.cat([negative, indexes.gather(1, _best_terms(operands, roles))], 1) for roles in _ROLES),
+        *(
+            torch.cat([negative, indexes.gather(1, _best_terms(operands, roles))], 1)
+            for roles in _ROLES
+        ),
     ]
-    ways = heads.way.log_softmax(-1)[:, : Row.ELSEWHERE]
-    ways[:, Row.TAGS].masked_fill_(tags[:, 0] < 0, _NEVER)
-    for form, roles in enumerate(_ROLES, start=Row.SUM):
-        ways[:, form].masked_fill_((table[..., 0] == Row.OPERAND).sum(1) < len(roles), _NEVER)
+    ways = heads.way.log_softmax(-1)[:, : Entry.ELSEWHERE]
+    ways[:, Entry.TAGS].masked_fill_(tags[:, 0] < 0, _NEVER)
+    for form, roles in enumerate(_ROLES, start=Entry.SUM):
+        ways[:, form].masked_fill_((table[..., 0] == Entry.OPERAND).sum(1) < len(roles), _NEVER)
     score, way = ways.max(-1)
-    filled = torch.stack([pad(choice, (0, 2 * MOST_SPANS - choice.shape[1]), value=-1) for choice in choices], 1)
-    return torch.cat([score[:, None], way[:, None], filled[torch.arange(len(way), device=way.device), way]], 1)
+    filled = torch.stack(
+        [pad(choice, (0, 2 * MOST_SPANS - choice.shape[1]), value=-1) for choice in choices], 1
+    )
+    return torch.cat(
+        [score[:, None], way[:, None], filled[torch.arange(len(way), device=way.device), way]], 1
+    )
 
 
-def _regions(heads: Heads, table: Tensor) -> dict[Row, Tensor]:
+def _regions(heads: ReasoningLogits, table: Tensor) -> dict[Entry, Tensor]:
     """The tokens that each way may take."""
     places = torch.arange(heads.passage.shape[1], device=table.device)
-    question, passage = ((places >= table[:, :1, at]) & (places <= table[:, :1, at + 1]) for at in (1, 3))
-    return {Row.PASSAGE_SPAN: passage, Row.QUESTION_SPAN: question, Row.TAGS: passage | question}
+    question, passage = (
+        (places >= table[:, :1, at]) & (places <= table[:, :1, at + 1]) for at in (1, 3)
+    )
+    return {
+        Entry.PASSAGE_SPAN: passage,
+        Entry.QUESTION_SPAN: question,
+        Entry.TAGS: passage | question,
+    }
 
 
-def _operand_logits(heads: Heads, table: Tensor) -> Tensor:
+def _operand_logits(heads: ReasoningLogits, table: Tensor) -> Tensor:
     """[window, row, role], for the rows that are operands."""
     slots = table[..., 1:2].clamp(0, heads.operands.shape[1] - 1).expand(-1, -1, 2)
-    return heads.operands.gather(1, slots).masked_fill(table[..., :1] != Row.OPERAND, _NEVER)
+    return heads.operands.gather(1, slots).masked_fill(table[..., :1] != Entry.OPERAND, _NEVER)
 
 
 def _normaliser(operands: Tensor, roles: list[int]) -> Tensor:
@@ -99,36 +118,49 @@ def _normaliser(operands: Tensor, roles: list[int]) -> Tensor:
 def _best_terms(operands: Tensor, roles: list[int]) -> Tensor:
     """The rows of the best different operands for the roles. Each is among the three best for its own role."""
     logits, rows = operands.topk(MOST_TERMS, dim=1)
-    ranks = torch.cartesian_prod(*[torch.arange(MOST_TERMS, device=rows.device)] * len(roles)).view(-1, len(roles))
+    ranks = torch.cartesian_prod(*[torch.arange(MOST_TERMS, device=rows.device)] * len(roles)).view(
+        -1, len(roles)
+    )
     scores, choices = logits[:, ranks, roles].sum(-1), rows[:, ranks, roles]
     repeats = (choices[..., None] == choices[..., None, :]).sum((-1, -2)) > len(roles)
-    return choices[torch.arange(len(rows), device=rows.device), scores.masked_fill(repeats, -torch.inf).argmax(1)]
+    return choices[
+        torch.arange(len(rows), device=rows.device),
+        scores.masked_fill(repeats, -torch.inf).argmax(1),
+    ]
 
 
-def _all_taggings(heads: Heads, table: Tensor, regions: dict[Row, Tensor]) -> Tensor:
+def _all_taggings(heads: ReasoningLogits, table: Tensor, regions: dict[Entry, Tensor]) -> Tensor:
     """The log-probability that at least one mention of each gold span is tagged, and nothing else is.
 
     Mentions do not overlap, so against tagging nothing, each span's odds are prod(1 + a mention's odds) - 1.
     """
-    odds = (heads.tags - _UNTAGGED).masked_fill(~regions[Row.TAGS][..., None], -50)
+    odds = (heads.tags - _UNTAGGED).masked_fill(~regions[Entry.TAGS][..., None], -50)
     nothing = -pad(odds, (0, 1)).logsumexp(-1).sum(1)
-    tagged = table[..., 0] == Row.TAGS
+    tagged = table[..., 0] == Entry.TAGS
     first, last, which = (table[..., 1:4] * tagged[..., None]).unbind(-1)
     begins, inside = odds[..., 0], odds[..., 1].cumsum(1)
-    mentions = softplus(begins.gather(1, first) + inside.gather(1, last) - inside.gather(1, first)) * tagged
+    mentions = (
+        softplus(begins.gather(1, first) + inside.gather(1, last) - inside.gather(1, first))
+        * tagged
+    )
     empty = mentions.new_zeros(len(table), MOST_SPANS)
-    totals, held = empty.scatter_add(1, which, mentions), empty.scatter_add(1, which, tagged.double()) > 0
+    totals, held = (
+        empty.scatter_add(1, which, mentions),
+        empty.scatter_add(1, which, tagged.double()) > 0,
+    )
     totals = torch.where(held, totals.clamp(min=1e-150), 1.0)
     return nothing + ((totals + (-(-totals).expm1()).log()) * held).sum(1)
 
 
-def _tagged_spans(heads: Heads, regions: dict[Row, Tensor]) -> Tensor:
+def _tagged_spans(heads: ReasoningLogits, regions: dict[Entry, Tensor]) -> Tensor:
     """The first and last token of the first few tagged spans."""
     tags = pad(heads.tags, (0, 1), value=_UNTAGGED).argmax(-1)
-    tagged = (tags < 2) & regions[Row.TAGS]
+    tagged = (tags < 2) & regions[Entry.TAGS]
     starts = tagged & ((tags == 0) | ~pad(tagged, (1, -1)))
     ends = tagged & (pad(starts, (-1, 1)) | ~pad(tagged, (-1, 1)))
     length = tags.shape[1]
-    places = torch.where(torch.stack([starts, ends], -1), torch.arange(length, device=tags.device)[:, None], length)
+    places = torch.where(
+        torch.stack([starts, ends], -1), torch.arange(length, device=tags.device)[:, None], length
+    )
     first_few = pad(places, (0, 0, 0, MOST_SPANS), value=length).sort(1).values[:, :MOST_SPANS]
     return first_few.masked_fill(first_few == length, -1).flatten(1)

@@ -25,7 +25,9 @@ def mentions(phrase: str, text: str) -> list[Span]:
         for start, end in (match.span() for match in re.finditer(pattern, text, re.IGNORECASE))
         if not _joined(text, start, str.isdecimal) and not _joined(text, end, str.isdecimal)
     ]
-    return [span for span in found if not any(_joined(text, edge, _is_spaced_letter) for edge in span)] or found
+    return [
+        span for span in found if not any(_joined(text, edge, _is_spaced_letter) for edge in span)
+    ] or found
 
 
 def answer_mentions(answer: Answer, text: str, language: str | None) -> list[list[Span]]:
@@ -35,7 +37,9 @@ def answer_mentions(answer: Answer, text: str, language: str | None) -> list[lis
         numbers, unit = find_numbers(text, language, False), answer.get("unit", 1)
         return [[(one.start, one.end) for one in numbers if one.in_unit(unit) == Decimal(first)]]
     if answer["type"] == "date":
-        return [mentions(first, text) or mentions(re.sub(r"^(\d\d?) (\D\S*)", r"\2 \1", first), text)]
+        return [
+            mentions(first, text) or mentions(re.sub(r"^(\d\d?) (\D\S*)", r"\2 \1", first), text)
+        ]
     return [mentions(phrase, text) for phrase in answer["texts"]]
 
 

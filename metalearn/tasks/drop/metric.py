@@ -27,10 +27,14 @@ _ARTICLES = {
 
 def official(prediction: Sequence[str], answers: Sequence[Answer]) -> Match:
     predicted = list(map(official_tokens, prediction))
-    return _best([compare(predicted, list(map(official_tokens, answer["texts"]))) for answer in answers])
+    return _best(
+        [compare(predicted, list(map(official_tokens, answer["texts"]))) for answer in answers]
+    )
 
 
-def language_aware(prediction: Sequence[str], answers: Sequence[Answer], language: str | None) -> Match:
+def language_aware(
+    prediction: Sequence[str], answers: Sequence[Answer], language: str | None
+) -> Match:
     """Numbers are compared by value, as the language writes them, and Chinese by character."""
 
     def tokens(answer: Answer) -> tuple[list[Tokens], list[Tokens]]:
@@ -50,7 +54,11 @@ def official_tokens(text: str) -> Tokens:
     tokens = []
     for piece in re.split("[ -]", text.lower()):
         piece = piece if _is_number(piece) else piece.translate(_PUNCTUATION)
-        tokens += [str(float(piece))] if _is_number(piece) else re.sub(r"\b(a|an|the)\b", " ", piece).split()
+        tokens += (
+            [str(float(piece))]
+            if _is_number(piece)
+            else re.sub(r"\b(a|an|the)\b", " ", piece).split()
+        )
     return tuple(tokens)
 
 

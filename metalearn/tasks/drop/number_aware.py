@@ -9,7 +9,7 @@ lazy from torch import Tensor
 
 from metalearn.data.examples import Example
 from metalearn.data.store import TokenStore
-from metalearn.tasks.drop.derivations import Derivations, Row
+from metalearn.tasks.drop.derivations import Derivations, Entry
 from metalearn.tasks.drop.kind import Derived, DropKind
 from metalearn.tasks.drop.sums import FORMS, operands, work_out
 from metalearn.tasks.qa.windows import Tokens, best_windows, span_text
@@ -19,17 +19,29 @@ lazy from metalearn.tasks.drop.likelihood import best_derivation, log_likelihood
 class NumberAwareDrop(DropKind):
     name, head = "drop", "reasoning"
 
-    def derive(self, example: Example, whole: Tokens, windows: list[Tokens], language: str | None) -> Derived:
+    def derive(
+        self, example: Example, whole: Tokens, windows: list[Tokens], language: str | None
+    ) -> Derived:
         derivations = Derivations(example, whole, language)
         tables = [derivations.table(window) for window in windows]
         answers = (
-            _answer(way, choices, table, window.characters, example.first, example.second, derivations.values)[0]
+            _answer(
+                way,
+                choices,
+                table,
+                window.characters,
+                example.first,
+                example.second,
+                derivations.values,
+            )[0]
             for window, table in zip(windows, tables, strict=True)
             for way, choices in _gold_choices(table)
         )
-        found = any(table[-1, 0] != Row.ELSEWHERE for table in tables)
+        found = any(table[-1, 0] != Entry.ELSEWHERE for table in tables)
         cut = bool(example.gold) and len(windows[0].ids) < len(whole.ids)
-        return Derived(tables, answers, found or (cut and derivations.table(whole)[-1, 0] != Row.ELSEWHERE))
+        return Derived(
+            tables, answers, found or (cut and derivations.table(whole)[-1, 0] != Entry.ELSEWHERE)
+        )
 
     def target_arrays(self, targets: list[np.ndarray]) -> dict[str, np.ndarray]:
         return {"targets": np.array(list(map(len, targets))), "tables": np.concatenate(targets)}
@@ -40,13 +52,15 @@ class NumberAwareDrop(DropKind):
     def summarise(self, logits: Tensor, targets: Tensor) -> Tensor:
         return best_derivation(logits, targets.long())
 
-    def decode(self, outputs: np.ndarray, store: TokenStore, abstain: bool | None = None) -> list[dict[str, Any]]:
+    def decode(
+        self, outputs: np.ndarray, store: TokenStore, abstain: bool | None = None
+    ) -> list[dict[str, Any]]:
         records = []
         for window, _ in best_windows(outputs[:, 0], store):
             note = store.notes()[store.rows[window]]
             way, *choices = (int(value) for value in outputs[window, 1:] if value >= 0)
             texts = note["question"], note["passage"]
-            values = operands(*texts, note["language"]) if way >= Row.SUM else ()
+            values = operands(*texts, note["language"]) if way >= Entry.SUM else ()
             table, characters = store.target(window), store.tokens("characters", window)
             answer, derivation = _answer(way, choices, table, characters, *texts, values)
             prediction = answer if len(answer) > 1 else answer[0]
@@ -64,28 +78,42 @@ def _answer(
     values: tuple[Decimal, ...],
 ) -> tuple[list[str], str]:
     """The answer's texts, and its derivation in words."""
-    if way == Row.COUNT:
+    if way == Entry.COUNT:
         return [str(choices[0])], f"a count of {choices[0]}"
-    if way >= Row.SUM:
-        total, steps = work_out([way - Row.SUM, *choices[1:]], bool(choices[0]), values)
+    if way >= Entry.SUM:
+        total, steps = work_out([way - Entry.SUM, *choices[1:]], bool(choices[0]), values)
         return [total], steps
     last_of_question = table[0, 2]
     texts = [
         span_text(question if first <= last_of_question else passage, characters, first, last)
         for first, last in zip(choices[::2], choices[1::2], strict=True)
     ]
-    names = {Row.PASSAGE_SPAN: "a span of the passage", Row.QUESTION_SPAN: "a span of the question"}
-    return list({text.casefold(): text for text in texts}.values()), names.get(Row(way), "tagged spans")
+    names = {
+        Entry.PASSAGE_SPAN: "a span of the passage",
+        Entry.QUESTION_SPAN: "a span of the question",
+    }
+    return list({text.casefold(): text for text in texts}.values()), names.get(
+        Entry(way), "tagged spans"
+    )
 
 
 def _gold_choices(table: np.ndarray) -> Iterator[tuple[int, list[int]]]:
     """A window's derivations, in the form that the model's own choices have."""
-    index_of = dict(table[table[:, 0] == Row.OPERAND, 1:3].tolist())
-    tagged = {which: (first, last) for first, last, which in table[table[:, 0] == Row.TAGS, 1:4].tolist()}
+    index_of = dict(table[table[:, 0] == Entry.OPERAND, 1:3].tolist())
+    tagged = {
+        which: (first, last)
+        for first, last, which in table[table[:, 0] == Entry.TAGS, 1:4].tolist()
+    }
     if tagged:
-        yield Row.TAGS, [token for span in tagged.values() for token in span]
+        yield Entry.TAGS, [token for span in tagged.values() for token in span]
     for way, *columns in table.tolist():
-        if Row.SUM <= way < Row.ELSEWHERE:
-            yield way, [columns[0], *(index_of[slot] for slot in columns[1 : 1 + len(FORMS[way - Row.SUM])])]
-        elif way in (Row.PASSAGE_SPAN, Row.QUESTION_SPAN, Row.COUNT):
+        if Entry.SUM <= way < Entry.ELSEWHERE:
+            yield (
+                way,
+                [
+                    columns[0],
+                    *(index_of[slot] for slot in columns[1 : 1 + len(FORMS[way - Entry.SUM])]),
+                ],
+            )
+        elif way in (Entry.PASSAGE_SPAN, Entry.QUESTION_SPAN, Entry.COUNT):
             yield way, columns[:2]

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from metalearn.config.settings import Layout
+from metalearn.config.settings import ReadOptions
 from metalearn.data.examples import Example
 from metalearn.data.schema import Schema
-from metalearn.data.tables import Table
+from metalearn.data.tables import TableReader
 from metalearn.errors import UserError
 from metalearn.tasks.numbers import asked_unit
 
@@ -25,16 +25,26 @@ class Answer(TypedDict):
 
 
 def _questions(document: Any, path: Path) -> list[tuple[str, Any]] | None:
-    if not isinstance(document, dict) or not any(isinstance(p, dict) and "qa_pairs" in p for p in document.values()):
+    if not isinstance(document, dict) or not any(
+        isinstance(p, dict) and "qa_pairs" in p for p in document.values()
+    ):
         return None
     questions = []
     for place, (name, passage) in enumerate(document.items(), start=1):
         try:
-            shared = {"passage": passage.get("passage"), "passage_id": name, "passage number": place}
+            shared = {
+                "passage": passage.get("passage"),
+                "passage_id": name,
+                "passage number": place,
+            }
             for number, question in enumerate(passage["qa_pairs"], start=1):
-                questions.append((f"passage {name}, question {number}", {"question": None, **question, **shared}))
+                questions.append(
+                    (f"passage {name}, question {number}", {"question": None, **question, **shared})
+                )
         except AttributeError, KeyError, TypeError:
-            raise UserError(f"{path}, passage {name}: expected a `passage` and a list of `qa_pairs`") from None
+            raise UserError(
+                f"{path}, passage {name}: expected a `passage` and a list of `qa_pairs`"
+            ) from None
     return questions
 
 
@@ -55,21 +65,37 @@ _SCHEMA = Schema(
 )
 
 
-def read_questions(path: Path, layout: Layout, language: str | None, with_gold: bool) -> Iterator[Example]:
+def read_questions(
+    path: Path, options: ReadOptions, language: str | None, with_gold: bool
+) -> Iterator[Example]:
     """An example's gold is its list of accepted answers. Only a question with none is skipped."""
-    table = Table(path, _SCHEMA if with_gold else _SCHEMA.requiring(_FIELDS[:2]), layout)
+    table = TableReader(path, _SCHEMA if with_gold else _SCHEMA.requiring(_FIELDS[:2]), options)
     places: dict[str, int] = {}
     for place, record in table:
-        question, passage = table.text(place, record.get("question")).strip(), table.text(place, record.get("passage"))
-        notes = {key: table.text(place, record[key]) for key in ("id", "passage_id") if record.get(key) is not None}
+        question, passage = (
+            table.text(place, record.get("question")).strip(),
+            table.text(place, record.get("passage")),
+        )
+        notes = {
+            key: table.text(place, record[key])
+            for key in ("id", "passage_id")
+            if record.get(key) is not None
+        }
         example = Example(question, passage, notes=notes)
-        if layout.passages and not layout.takes(record.get("place") or places.setdefault(passage, len(places) + 1)):
-            example.skip = f"outside passages {layout.passages}"
+        if options.passages and not options.takes(
+            record.get("place") or places.setdefault(passage, len(places) + 1)
+        ):
+            example.skip = f"outside passages {options.passages}"
         elif with_gold:
             try:
-                answers = [_answer(stated) for stated in (record.get("answer"), *(record.get("others") or []))]
+                answers = [
+                    _answer(stated)
+                    for stated in (record.get("answer"), *(record.get("others") or []))
+                ]
             except AttributeError, TypeError:
-                raise table.error(place, "an answer must have a number, a list of spans or a date") from None
+                raise table.error(
+                    place, "an answer must have a number, a list of spans or a date"
+                ) from None
             example.gold = [answer for answer in answers if answer and answer["texts"][0].strip()]
             if (unit := asked_unit(question, language)) > 1:
                 example.gold = [answer | {"unit": unit} for answer in example.gold]

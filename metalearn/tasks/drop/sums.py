@@ -35,7 +35,9 @@ def sums_of_size(size: Decimal, values: tuple[Decimal, ...]) -> list[Sum]:
         for last, value in enumerate(values):
             found += [(0, last)] * (value == total)
             found += [(3, *pair, last) for pair in totals.get(total - value, ()) if pair[1] < last]
-            found += [(4, *pair, last) for pair in totals.get(total + value, ()) if last not in pair]
+            found += [
+                (4, *pair, last) for pair in totals.get(total + value, ()) if last not in pair
+            ]
     return sorted(found)
 
 
@@ -54,7 +56,10 @@ def work_out(terms: Sequence[int], negative: bool, values: tuple[Decimal, ...]) 
 @functools.lru_cache(maxsize=4)  # a passage's questions come together
 def _pairs(values: tuple[Decimal, ...]) -> tuple[dict[Decimal, list[Sum]], ...]:
     """The pairs of operands by their total, and by their difference."""
-    totals, differences = defaultdict[Decimal, list[Sum]](list), defaultdict[Decimal, list[Sum]](list)
+    totals, differences = (
+        defaultdict[Decimal, list[Sum]](list),
+        defaultdict[Decimal, list[Sum]](list),
+    )
     for (first, a), (second, b) in itertools.combinations(enumerate(values), 2):
         totals[a + b].append((first, second))
         differences[abs(a - b)].append((first, second))

@@ -33,7 +33,9 @@ class Number:
 def find_numbers(text: str, language: str | None, words: bool = True) -> tuple[Number, ...]:
     """In order of place. Ordinal words are left out, and outside English a lone "one", which is also an article."""
     rules = conventions(language)
-    text = _NOT_ASCII.sub(lambda digit: str(unicodedata.decimal(digit[0])), text).translate(rules.marks)
+    text = _NOT_ASCII.sub(lambda digit: str(unicodedata.decimal(digit[0])), text).translate(
+        rules.marks
+    )
     numbers, rest = list(_in_digits(text, rules)), list(text)
     for number in numbers:
         rest[number.start : number.end] = _TAKEN * (number.end - number.start)
@@ -75,7 +77,9 @@ def _in_digits(text: str, rules: Conventions) -> Iterator[Number]:
                 break
             scale, place = rules.scale_of(more["scale"]), more.end()
             value += part * scale
-        yield Number(match.start(), place, -value if match["minus"] else value, bool(match["scale"]))
+        yield Number(
+            match.start(), place, -value if match["minus"] else value, bool(match["scale"])
+        )
 
 
 def _value(digits: str, rules: Conventions) -> Decimal | None:

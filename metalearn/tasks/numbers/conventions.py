@@ -8,7 +8,14 @@ from babel import Locale, UnknownLocaleError
 from babel.numbers import get_decimal_symbol, get_group_symbol
 
 # CLDR has only the scales that Chinese abbreviates with. 千 before a measure is the prefix kilo.
-_CHINESE_SCALES = {"千": 10**3, "百万": 10**6, "千万": 10**7, "十亿": 10**9, "萬": 10**4, "億": 10**8}
+_CHINESE_SCALES = {
+    "千": 10**3,
+    "百万": 10**6,
+    "千万": 10**7,
+    "十亿": 10**9,
+    "萬": 10**4,
+    "億": 10**8,
+}
 _KILO_MEASURES = "米克瓦卡"
 _JOINERS = {"zh": "", "fa": " و "}
 
@@ -37,7 +44,10 @@ def conventions(language: str | None) -> Conventions:
     except ValueError, UnknownLocaleError:
         locale = Locale("en")
     point, group, scales = get_decimal_symbol(locale), get_group_symbol(locale), _scales(locale)
-    scale = "|".join(word.replace(" ", r"\s") for word in sorted(scales, key=len, reverse=True)) or "(?!)"
+    scale = (
+        "|".join(word.replace(" ", r"\s") for word in sorted(scales, key=len, reverse=True))
+        or "(?!)"
+    )
     if locale.language == "zh":
         after = f"(?!(?<=千)[{_KILO_MEASURES}])"
         asked = f"(?:多少|几|幾|以|[(（:：])(?P<scale>{scale}){after}"
@@ -45,12 +55,12 @@ def conventions(language: str | None) -> Conventions:
         after, asked = r"\b", rf"(?<!\ba )\b(?P<scale>{scale})(?:s|es?)?\b"
     space = "[\u00a0\u202f\u2009’" + " " * group.isspace() + "]"
     whole = rf"\d{{1,3}}(?:{space}\d{{3}})+(?!\d)|\d+" + r"|(?<![\w.])\.\d+" * (point == ".")
-    digits = (
-        rf"(?P<minus>(?<![^\s(])(?<!\d\s)[-−])?(?P<digits>(?:{whole})(?:[.,]\d+)*)(?:\s?(?P<scale>{scale}){after})?"
-    )
+    digits = rf"(?P<minus>(?<![^\s(])(?<!\d\s)[-−])?(?P<digits>(?:{whole})(?:[.,]\d+)*)(?:\s?(?P<scale>{scale}){after})?"
     marks = {ord("٫"): point, ord("٬"): group}
     patterns = (re.compile(pattern, re.IGNORECASE) for pattern in (digits, asked))
-    return Conventions(locale.language, locale, marks, scales, _JOINERS.get(locale.language), *patterns)
+    return Conventions(
+        locale.language, locale, marks, scales, _JOINERS.get(locale.language), *patterns
+    )
 
 
 def _scales(locale: Locale) -> dict[str, int]:

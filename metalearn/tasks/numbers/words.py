@@ -25,7 +25,11 @@ _ARABIC_LETTERS = str.maketrans("يك", "یک")
 def number_words(text: str, rules: Conventions) -> Iterator[Found]:
     if rules.language == "zh":
         return _chinese(text)
-    return _with_text2num(text, rules.language) if rules.language in _TEXT2NUM else _from_spellings(text, rules)
+    return (
+        _with_text2num(text, rules.language)
+        if rules.language in _TEXT2NUM
+        else _from_spellings(text, rules)
+    )
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,9 @@ def _from_spellings(text: str, rules: Conventions) -> Iterator[Found]:
     text, place = text.translate(_ARABIC_LETTERS) if rules.language == "fa" else text, 0
     joiner = rules.joiner or " "
     scale = "|".join(map(re.escape, sorted(rules.scales, key=len, reverse=True))) or "(?!)"
-    part = re.compile(rf"(?<![\w\u200c])(?:({group})(?:\s({scale}))?|({scale}))(?![\w\u200c])", re.IGNORECASE)
+    part = re.compile(
+        rf"(?<![\w\u200c])(?:({group})(?:\s({scale}))?|({scale}))(?![\w\u200c])", re.IGNORECASE
+    )
     while match := part.search(text, place):
         start, total, limit = match.start(), 0, float("inf")
         while match:
@@ -75,7 +81,9 @@ def _from_spellings(text: str, rules: Conventions) -> Iterator[Found]:
             if value >= limit:
                 break
             total, limit, place = total + value, size, match.end()
-            match = part.match(text, place + len(joiner)) if text.startswith(joiner, place) else None
+            match = (
+                part.match(text, place + len(joiner)) if text.startswith(joiner, place) else None
+            )
         yield start, place, Decimal(total)
 
 
@@ -84,7 +92,11 @@ def _spellings(language: str) -> tuple[dict[str, int], str]:
     if language not in RbnfEngine.get_supported_languages():
         return {}, "(?!)"
     engine = RbnfEngine.for_language(language)
-    values = {word.casefold(): n for n in range(1000) for word in engine.format_number(n).text_by_ruleset.values()}
+    values = {
+        word.casefold(): n
+        for n in range(1000)
+        for word in engine.format_number(n).text_by_ruleset.values()
+    }
     if language == "fa":  # the usual spellings beside CLDR's
         for ours, other in (("صد", "یکصد"), ("هجده", "هیجده")):
             values |= {re.sub(rf"\b{ours}\b", other, word): n for word, n in values.items()}

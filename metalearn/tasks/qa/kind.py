@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from metalearn.config.settings import Layout, Lengths
+from metalearn.config.settings import Lengths, ReadOptions
 from metalearn.data.examples import Example
 from metalearn.data.store import Encoded, TokenStore
 from metalearn.tasks.qa.metric import match
@@ -17,10 +17,14 @@ class QA(SpanKind):
     name, version, metric, length_setting = "qa", 2, "f1", "qa_max_length"
     classes = ("answerable", "unanswerable")
 
-    def read(self, path: Path, layout: Layout, language: str | None, with_gold: bool = True) -> Iterator[Example]:
-        return read_questions(path, layout, with_gold)
+    def read(
+        self, path: Path, options: ReadOptions, language: str | None, with_gold: bool = True
+    ) -> Iterator[Example]:
+        return read_questions(path, options, with_gold)
 
-    def _encode(self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths, language: str | None) -> Encoded:
+    def _encode(
+        self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths, language: str | None
+    ) -> Encoded:
         windows, targets, rows, notes = [], [], [], {}
         for example, whole in zip(examples, tokenise(examples, tokenizer), strict=True):
             start, text = example.gold[0] if example.gold else (0, "")
@@ -34,7 +38,9 @@ class QA(SpanKind):
                 notes[example.row]["gold"] = self.stated_gold(example)
         return Encoded(window_arrays(windows, rows) | {"targets": np.array(targets)}, notes)
 
-    def decode(self, outputs: np.ndarray, store: TokenStore, abstain: bool | None = None) -> list[dict[str, Any]]:
+    def decode(
+        self, outputs: np.ndarray, store: TokenStore, abstain: bool | None = None
+    ) -> list[dict[str, Any]]:
         """An empty answer is allowed with `abstain`: by default, if the split has unanswerable questions."""
         notes, records = store.notes(), []
         if abstain is None:
@@ -44,7 +50,13 @@ class QA(SpanKind):
             abstains = abstain and outputs[windows, 3].min() > outputs[best, 2]
             row = int(store.rows[best])
             shown = {key: value for key, value in notes[row].items() if key != "passage"}
-            records.append({"row": row, **shown, "prediction": "" if abstains else chosen_text(outputs, store, best)})
+            records.append(
+                {
+                    "row": row,
+                    **shown,
+                    "prediction": "" if abstains else chosen_text(outputs, store, best),
+                }
+            )
         return records
 
     def stated_gold(self, example: Example) -> list[str]:
@@ -54,4 +66,6 @@ class QA(SpanKind):
         return "answerable" if example.gold else "unanswerable"
 
     def judge(self, prediction: Any, gold: Any, language: str | None) -> dict[str, float]:
-        return {"em": 0.0, "f1": 0.0} if prediction is None else match(str(prediction), gold, language)
+        return (
+            {"em": 0.0, "f1": 0.0} if prediction is None else match(str(prediction), gold, language)
+        )

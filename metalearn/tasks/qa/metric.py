@@ -5,7 +5,9 @@ import string
 import unicodedata
 from collections import Counter
 
-UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")  # Thai, kana and Chinese characters
+UNSPACED = re.compile(
+    r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]"
+)  # Thai, kana and Chinese characters
 # The Arabic forms of two Persian letters, other digits, and the half-space: typists mix them all freely.
 _PERSIAN = str.maketrans("يك۰۱۲۳۴۵۶۷۸۹٠١٢٣٤٥٦٧٨٩\u200c", "یک" + string.digits * 2 + " ")
 
@@ -16,7 +18,9 @@ def answer_tokens(text: str, language: str | None) -> list[str]:
     if language in (None, "en"):
         return re.sub(r"\b(a|an|the)\b", " ", text).split()
     text = text.translate(_PERSIAN) if language == "fa" else text
-    text = "".join(character for character in text if not unicodedata.category(character).startswith("P"))
+    text = "".join(
+        character for character in text if not unicodedata.category(character).startswith("P")
+    )
     return UNSPACED.sub(r" \g<0> ", text).split()
 
 

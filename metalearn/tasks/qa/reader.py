@@ -1,14 +1,14 @@
-"""Questions from SQuAD 1 and 2 files, and from rows in ParsiNLU's layout or the hub's."""
+"""Questions from SQuAD 1 and 2 files, and from rows in ParsiNLU's options or the hub's."""
 
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from metalearn.config.settings import Layout
+from metalearn.config.settings import ReadOptions
 from metalearn.data.examples import Example
 from metalearn.data.schema import Schema
-from metalearn.data.tables import Table
+from metalearn.data.tables import TableReader
 from metalearn.errors import UserError
 
 Answer = tuple[int, str]
@@ -22,12 +22,19 @@ def _squad_questions(document: Any, path: Path) -> list[tuple[str, Any]] | None:
     for number, article in enumerate(document["data"], start=1):
         try:
             paragraphs = article["paragraphs"]
-            questions += [{**question, "context": part["context"]} for part in paragraphs for question in part["qas"]]
+            questions += [
+                {**question, "context": part["context"]}
+                for part in paragraphs
+                for question in part["qas"]
+            ]
         except KeyError, TypeError:
             raise UserError(
                 f"{path}, article {number}: expected SQuAD's paragraphs, each with context and qas"
             ) from None
-    return [(f"question {question.get('id', number)}", question) for number, question in enumerate(questions, start=1)]
+    return [
+        (f"question {question.get('id', number)}", question)
+        for number, question in enumerate(questions, start=1)
+    ]
 
 
 _FIELDS = ["question", "passage", "answers"]
@@ -45,17 +52,24 @@ _SCHEMA = Schema(
 )
 
 
-def read_questions(path: Path, layout: Layout, with_gold: bool) -> Iterator[Example]:
+def read_questions(path: Path, options: ReadOptions, with_gold: bool) -> Iterator[Example]:
     """An example's gold is its list of answers, which is empty if the passage has none."""
-    table = Table(path, _SCHEMA if with_gold else _SCHEMA.requiring(_FIELDS[:2]), layout)
+    table = TableReader(path, _SCHEMA if with_gold else _SCHEMA.requiring(_FIELDS[:2]), options)
     for place, record in table:
         # The passage stays exactly as it is, because answers are found by their offsets in it.
-        question, passage = table.text(place, record.get("question")).strip(), table.text(place, record.get("passage"))
-        example = Example(question, passage, notes={"id": str(record["id"])} if "id" in record else None)
+        question, passage = (
+            table.text(place, record.get("question")).strip(),
+            table.text(place, record.get("passage")),
+        )
+        example = Example(
+            question, passage, notes={"id": str(record["id"])} if "id" in record else None
+        )
         if with_gold:
             impossible = str(record.get("impossible")).lower() == "true"
             stated = [] if impossible else _answers(table, place, record.get("answers"))
-            example.gold = [found for answer in stated or [] if (found := _located(answer, passage))]
+            example.gold = [
+                found for answer in stated or [] if (found := _located(answer, passage))
+            ]
             if stated is None or (not stated and str(record.get("impossible")).lower() == "false"):
                 example.skip = "without a gold answer"
             elif not question or not passage.strip():
@@ -65,20 +79,26 @@ def read_questions(path: Path, layout: Layout, with_gold: bool) -> Iterator[Exam
         yield example
 
 
-def _answers(table: Table, place: str, answers: Any) -> list[Answer] | None:
+def _answers(table: TableReader, place: str, answers: Any) -> list[Answer] | None:
     if answers is None:
         return None
     try:
         if isinstance(answers, dict):
             answers = zip(answers["answer_start"], answers["text"], strict=True)
-        pairs = [(one["answer_start"], one["text"]) if isinstance(one, dict) else one for one in answers]
+        pairs = [
+            (one["answer_start"], one["text"]) if isinstance(one, dict) else one for one in answers
+        ]
         return [(int(start), str(text)) for start, text in pairs]
     except KeyError, TypeError, ValueError, OverflowError:
-        raise table.error(place, "answers must be a list of {answer_start, text} or of [start, text]") from None
+        raise table.error(
+            place, "answers must be a list of {answer_start, text} or of [start, text]"
+        ) from None
 
 
 def _located(answer: Answer, passage: str) -> Answer | None:
     """The occurrence nearest to where the file says: offsets go astray when a passage is re-saved."""
     start, text = answer[0], answer[1].strip()
-    starts = [match.start() for match in re.finditer(f"(?={re.escape(text)})", passage)] if text else []
+    starts = (
+        [match.start() for match in re.finditer(f"(?={re.escape(text)})", passage)] if text else []
+    )
     return (min(starts, key=lambda found: abs(found - start)), text) if starts else None

@@ -20,7 +20,9 @@ class SpanKind(TaskKind):
 
     def summarise(self, logits: Tensor, targets: Tensor) -> Tensor:
         """The best span within the passage: its first token, its last, its score, and the score of no answer."""
-        return torch.stack([*best_span(logits, targets[:, 2], targets[:, 3]), logits[:, 0].sum(-1)], dim=1)
+        return torch.stack(
+            [*best_span(logits, targets[:, 2], targets[:, 3]), logits[:, 0].sum(-1)], dim=1
+        )
 
 
 def span_targets(window: Tokens, answer: tuple[int, int] | None) -> list[int]:
@@ -40,5 +42,8 @@ def best_span(logits: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor
 
 
 def chosen_text(outputs: np.ndarray, store: TokenStore, window: int) -> str:
-    passage, characters = store.notes()[store.rows[window]]["passage"], store.tokens("characters", window)
+    passage, characters = (
+        store.notes()[store.rows[window]]["passage"],
+        store.tokens("characters", window),
+    )
     return span_text(passage, characters, *outputs[window, :2].astype(int))

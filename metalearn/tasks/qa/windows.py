@@ -32,7 +32,9 @@ class Tokens:
 
     def covering(self, part: int, start: int, end: int) -> tuple[int, int] | None:
         """The places of the first and last token that touch these characters."""
-        touched = self.places[(self.parts == part) & (self.characters[:, 1] > start) & (self.characters[:, 0] < end)]
+        touched = self.places[
+            (self.parts == part) & (self.characters[:, 1] > start) & (self.characters[:, 0] < end)
+        ]
         return (int(touched[0]), int(touched[-1])) if len(touched) else None
 
     def holding(self, places: tuple[int, int] | None) -> tuple[int, int] | None:
@@ -43,30 +45,49 @@ class Tokens:
         return (first, beyond - 1) if beyond - first == places[1] + 1 - places[0] else None
 
     def windows(self, length: int, overlap: int) -> list[Tokens]:
-        question, passage = np.flatnonzero(self.parts == QUESTION)[: length // 6], np.flatnonzero(self.parts == PASSAGE)
+        question, passage = (
+            np.flatnonzero(self.parts == QUESTION)[: length // 6],
+            np.flatnonzero(self.parts == PASSAGE),
+        )
         frame = np.concatenate([np.flatnonzero(self.parts == -1), question])
         room = length - len(frame)
         overlap = min(overlap, room // 2)
         starts = range(0, max(1, len(passage) - overlap), room - overlap)
         kept = (np.sort(np.concatenate([frame, passage[start : start + room]])) for start in starts)
-        return [Tokens(self.ids[at], self.types[at], self.characters[at], self.parts[at], at) for at in kept]
+        return [
+            Tokens(self.ids[at], self.types[at], self.characters[at], self.parts[at], at)
+            for at in kept
+        ]
 
 
 def tokenise(examples: Sequence[Example], tokenizer: Any) -> Iterator[Tokens]:
     """Each text is tokenised once, however many questions share it, and set into the tokenizer's frame for a pair."""
     texts = list({text: None for example in examples for text in (example.first, example.second)})
-    alone = tokenizer(texts, add_special_tokens=False, truncation=False, return_offsets_mapping=True, verbose=False)
+    alone = tokenizer(
+        texts,
+        add_special_tokens=False,
+        truncation=False,
+        return_offsets_mapping=True,
+        verbose=False,
+    )
     tokens = {
         text: np.column_stack([np.array(ids, np.int32), np.array(offsets, np.int32).reshape(-1, 2)])
-        for text, ids, offsets in zip(texts, alone["input_ids"], alone["offset_mapping"], strict=True)
+        for text, ids, offsets in zip(
+            texts, alone["input_ids"], alone["offset_mapping"], strict=True
+        )
     }
     frame = _frame(tokenizer)
     for example in examples:
         own = tokens[example.first], tokens[example.second]
-        pieces = [own[part] if part >= 0 else np.array([[token, 0, 0]], np.int32) for part, _, token in frame]
+        pieces = [
+            own[part] if part >= 0 else np.array([[token, 0, 0]], np.int32)
+            for part, _, token in frame
+        ]
         parts, types, _ = np.repeat(frame, list(map(len, pieces)), 0).T
         joined = np.concatenate(pieces)
-        yield Tokens(joined[:, 0], types.astype(np.uint8), joined[:, 1:], parts, np.arange(len(joined)))
+        yield Tokens(
+            joined[:, 0], types.astype(np.uint8), joined[:, 1:], parts, np.arange(len(joined))
+        )
 
 
 def _frame(tokenizer: Any) -> list[tuple[int, int, int]]:
@@ -74,13 +95,24 @@ def _frame(tokenizer: Any) -> list[tuple[int, int, int]]:
     pair = tokenizer("a", "b")
     ids, parts = pair["input_ids"], [-1 if part is None else part for part in pair.sequence_ids()]
     entries = zip(parts, pair.get("token_type_ids", [0] * len(ids)), ids, strict=True)
-    return [entry for place, entry in enumerate(entries) if entry[0] < 0 or entry[0] not in parts[:place]]
+    return [
+        entry
+        for place, entry in enumerate(entries)
+        if entry[0] < 0 or entry[0] not in parts[:place]
+    ]
 
 
 def window_arrays(windows: Sequence[Tokens], rows: Sequence[int]) -> dict[str, np.ndarray]:
-    arrays = {name: np.concatenate([getattr(one, name) for one in windows]) for name in ("ids", "types", "characters")}
+    arrays = {
+        name: np.concatenate([getattr(one, name) for one in windows])
+        for name in ("ids", "types", "characters")
+    }
     lengths = np.array([len(one.ids) for one in windows])
-    return arrays | {"lengths": lengths, "classes": np.zeros(len(rows), int), "rows": np.array(rows)}
+    return arrays | {
+        "lengths": lengths,
+        "classes": np.zeros(len(rows), int),
+        "rows": np.array(rows),
+    }
 
 
 def best_windows(scores: np.ndarray, store: TokenStore) -> Iterator[tuple[int, np.ndarray]]:

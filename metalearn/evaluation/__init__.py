@@ -1,0 +1,1 @@
+"""Measuring a model: support draws, ways to adapt, scoring and prediction."""

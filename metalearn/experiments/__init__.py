@@ -1,1 +1,0 @@
-"""From settings to named stages, and from a stage to its folder on disk."""

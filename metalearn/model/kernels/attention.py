@@ -1,0 +1,127 @@
+"""Attention within each sequence of a packed batch.
+
+Every other layer sees the tokens end to end. For attention alone they are moved into bins as wide as the
+longest sequence, several short sequences to a bin, under a block-diagonal mask.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from metalearn.model.transfer import to_device
+
+Attention = Callable[[Tensor, Tensor, Tensor, nn.Dropout], Tensor]
+"""From each token's query, key and value to its context."""
+_ALIGNMENT = 8
+
+
+class _Move(torch.autograd.Function):
+    """A rearrangement whose gradient is the reverse one. Autograd would scatter-add, which is far slower."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        ctx.reverse = back, there
+        return there(x)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return _Move.apply(gradients[0], *ctx.reverse), None, None
+
+
+class _Slots:
+    """Where tokens sit in the bins: converts [token, head x size] to and from [bin, head, slot, size]."""
+
+    def __init__(
+        self,
+        sequences: np.ndarray,
+        bins: np.ndarray,
+        slots: np.ndarray,
+        heads: int,
+        device: torch.device,
+    ):
+        count, width = int(bins.max()) + 1, -(-(int(slots.max()) + 1) // _ALIGNMENT) * _ALIGNMENT
+        self.shape = count, heads, width
+        places = ((bins[:, None] * heads + np.arange(heads)) * width + slots[:, None]).ravel()
+        sources = np.full(count * heads * width, -1)
+        sources[places] = np.arange(len(places))
+        occupants = np.full((count, width), -1)
+        occupants[bins, slots] = sequences
+        self.occupants, self._places, self._sources, self._holes = (
+            to_device(array, device)
+            for array in (occupants, places, sources.clip(min=0), np.flatnonzero(sources < 0))
+        )
+
+    def spread(self, tokens: Tensor) -> Tensor:
+        size = tokens.shape[-1] // self.shape[1]
+        return _Move.apply(tokens.reshape(-1, size), self._to_bins, self._to_tokens).view(
+            *self.shape, size
+        )
+
+    def collect(self, binned: Tensor) -> Tensor:
+        size = binned.shape[-1]
+        return _Move.apply(binned.reshape(-1, size), self._to_tokens, self._to_bins).view(
+            -1, self.shape[1] * size
+        )
+
+    def _to_bins(self, rows: Tensor) -> Tensor:
+        return rows.index_select(0, self._sources).index_fill_(0, self._holes, 0)
+
+    def _to_tokens(self, rows: Tensor) -> Tensor:
+        return rows.index_select(0, self._places)
+
+
+class PackedAttention:
+    """Attention from `queries` to `keys`, each staying within its own sequence."""
+
+    def __init__(self, queries: _Slots, keys: _Slots, dtype: torch.dtype) -> None:
+        self._queries, self._keys = queries, keys
+        apart = queries.occupants[:, None, :, None] != keys.occupants[:, None, None, :]
+        self._mask = apart.to(dtype) * (torch.finfo(dtype).min / 2)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: nn.Dropout) -> Tensor:
+        query, key, value = (
+            self._queries.spread(query),
+            self._keys.spread(key),
+            self._keys.spread(value),
+        )
+        rate = dropout.p if dropout.training else 0.0
+        if rate and query.device.type == "cpu":  # torch has no fused CPU kernel with dropout
+            scores = torch.add(self._mask, query @ key.mT, alpha=query.shape[-1] ** -0.5)
+            mixed = dropout(scores.softmax(-1)) @ value
+        else:
+            mixed = nn.functional.scaled_dot_product_attention(query, key, value, self._mask, rate)
+        return self._queries.collect(mixed)
+
+
+def plan_attention(
+    lengths: np.ndarray, heads: int, dtype: torch.dtype, device: torch.device
+) -> tuple[PackedAttention, PackedAttention]:
+    """Attention from every token, and from each sequence's first token alone."""
+    bins, offsets, turns = first_fit(lengths, -(-lengths.max() // _ALIGNMENT) * _ALIGNMENT)
+    sequences = np.arange(len(lengths))
+    owners = np.repeat(sequences, lengths)
+    every = _Slots(
+        owners, bins[owners], offsets[owners] + positions_in_sequence(lengths), heads, device
+    )
+    first = _Slots(sequences, bins, turns, heads, device)
+    return PackedAttention(every, every, dtype), PackedAttention(first, every, dtype)
+
+
+def positions_in_sequence(lengths: np.ndarray) -> np.ndarray:
+    return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+
+
+def first_fit(lengths: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each sequence's bin, its offset there, and how many sequences come before it there."""
+    bins, offsets, turns, filled, counts = np.zeros((5, len(lengths)), int)
+    for sequence in np.argsort(-lengths, kind="stable"):
+        chosen = np.argmax(filled + lengths[sequence] <= width)
+        bins[sequence], offsets[sequence], turns[sequence] = chosen, filled[chosen], counts[chosen]
+        filled[chosen] += lengths[sequence]
+        counts[chosen] += 1
+    return bins, offsets, turns

@@ -1,0 +1,212 @@
+"""Copying what is on disk into a W&B run. Logging, resuming and syncing later are all this one copy."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import httpx2
+import wandb
+
+from metalearn.errors import UserError, describe
+from metalearn.files import remove
+from metalearn.paths import exists, matching
+from metalearn.report.tables import CellResult, cell_results, record_rows
+from metalearn.runs.folders import StageFolder
+from metalearn.runs.locks import is_held
+from metalearn.runs.manifest import Manifest
+from metalearn.tracking.follow import MetricsReader
+from metalearn.tracking.runs import TrackedRun, summary_run
+lazy from metalearn.report.heatmaps import heat_maps
+
+log = logging.getLogger(__name__)
+
+_SECONDS_TO_CONNECT, _SECONDS_TO_UPLOAD = 15, 30
+
+
+@contextmanager
+def reaching_server() -> Iterator[bool]:
+    """Yields whether there is a login, without ever prompting. WANDB_MODE is meant for runs, and is hidden here."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    mode = os.environ.pop("WANDB_MODE", None)
+    try:
+        yield bool(wandb.login(prompt=False, verify=False))
+    finally:
+        if mode is not None:
+            os.environ["WANDB_MODE"] = mode
+
+
+def logged_in() -> bool:
+    with reaching_server() as has_login:
+        return has_login
+
+
+class Upload:
+    def __init__(
+        self, run: TrackedRun, online: bool, seconds_to_upload: float = _SECONDS_TO_UPLOAD
+    ) -> None:
+        self._run, self._online = run, online
+        # An offline run cannot be continued, so it is written again whole.
+        for earlier in matching(run.folder / "wandb", "offline-run-*"):
+            remove(earlier)
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        settings = wandb.Settings(
+            init_timeout=_SECONDS_TO_CONNECT if online else 90,
+            finish_timeout=seconds_to_upload if online else 0,
+            finish_timeout_raises=True,
+            # Output, command lines and diffs could hold examples or secrets.
+            console="off",
+            save_code=False,
+            disable_git=True,
+            x_disable_meta=True,
+            x_disable_stats=True,
+            x_save_requirements=False,
+            silent=True,
+        )
+        self._wandb = wandb.init(
+            mode="online" if online else "offline",
+            dir=run.folder,
+            project=run.wandb["project"],
+            entity=run.wandb["entity"],
+            id=run.id,
+            resume="allow" if online else None,
+            name=run.name,
+            group=run.group,
+            job_type=run.kind,
+            reinit="create_new",
+            settings=settings,
+        )
+        self._wandb.config.update(
+            {key: value for key, value in run.config.items() if key not in self._wandb.config}
+        )
+        self._already_there = self._wandb.step  # the server says where a resumed run has got to
+        self._folders = [StageFolder(run.out, name) for name in run.stages]
+        self._readers = [MetricsReader(folder) for folder in self._folders]
+        for role in {name.partition("-")[0] for name in run.stages}:
+            self._wandb.define_metric(f"{role}/*", step_metric=f"{role}/step")
+
+    @classmethod
+    def online_if_possible(cls, run: TrackedRun) -> Self:
+        try:
+            if run.wandb["mode"] == "auto" and logged_in():
+                # The client would retry for as long as it may, which every stage on an offline node would wait out.
+                httpx2.head(wandb.setup().settings.base_url, timeout=5)
+                return cls(run, online=True)
+        except (httpx2.HTTPError, wandb.Error) as error:
+            print(f"Logging offline: {describe(error)}", flush=True)
+            wandb.teardown()  # frees the run's id
+        return cls(run, online=False)
+
+    def catch_up(self) -> bool:
+        """Log the steps that are new. Returns whether every stage has finished, and is now logged in full."""
+        earlier_steps = 0
+        for folder, reader in zip(self._folders, self._readers, strict=True):
+            done, role = folder.done, folder.name.partition("-")[0]
+            for record in reader.new_records():
+                rates = {
+                    f"{unit}_per_second": record[unit] / max(record["seconds"], 1e-4)
+                    for unit in ("pairs", "tokens")
+                }
+                self._log(
+                    {f"{role}/{key}": value for key, value in (record | rates).items()},
+                    earlier_steps + record["step"],
+                )
+            if not done:
+                return False
+            earlier_steps += reader.last_step
+        return True
+
+    def finish(self, ending: str) -> None:
+        whole = self.catch_up()
+        if self._run.kind == "summary":
+            self._log_grid(cell_results(Manifest.load(self._run.out, str(self._run.group))))
+        elif whole:
+            self._log_scores()
+        elif ending == "interrupted":
+            self._wandb.mark_preempting()  # a sweep then hands the trial out again
+        self._wandb.finish(exit_code=0 if whole else 1)
+        if self._online and whole:
+            self._run.synced.touch()
+
+    def _log(self, values: dict[str, Any], step: int) -> None:
+        if step >= self._already_there:
+            self._wandb.log(values, step=step, commit=True)
+
+    def _log_scores(self) -> None:
+        result = self._folders[-1].result()
+        # A sweep must not be steered by test scores, not even by eye.
+        shown = ("dev",) if self._run.kind == "trial" else ("dev", "test")
+        scores = {
+            f"{split}/{task}/{metric}": value
+            for task, splits in result["scores"].items()
+            for split, figures in splits.items()
+            for metric, value in _flat(figures)
+            if split in shown
+        }
+        if result["dev_score"] is not None:
+            scores["dev_score"] = result["dev_score"]
+        self._log(scores, sum(reader.last_step for reader in self._readers) + 1)
+        self._wandb.summary.update(scores)
+
+    def _log_grid(self, results: list[CellResult]) -> None:
+        summary: dict[str, Any] = {
+            "cells_done": sum(r.seeds == len(r.cell.stages) > 0 for r in results)
+        }
+        for split in ("dev", "test"):
+            summary |= {
+                f"{split}/{r.cell.name}": getattr(r, split)
+                for r in results
+                if getattr(r, split) is not None
+            }
+            if png := heat_maps(results, split):
+                image = self._run.folder / f"{split}.png"
+                image.write_bytes(png)
+                summary[f"{split}_by_shot_and_languages"] = wandb.Image(str(image))
+        self._wandb.log(summary)
+        header, rows = record_rows(results)
+        try:
+            self._wandb.log({"cells": wandb.Table(columns=list[str | int](header), data=rows)})
+        except (
+            Exception
+        ) as error:  # a table is an artifact, which a server may not store; the figures are above
+            log.warning("W&B did not take the table of cells (%s)", describe(error))
+
+
+def sync(out: Path) -> list[str]:
+    """Send the server whatever it lacks of the runs in `out`. Returns their names."""
+    if not logged_in():
+        raise UserError("you are not logged in to W&B. Run `wandb login` first")
+    for manifest in Manifest.every(out):
+        if manifest.wandb["mode"] != "disabled" and not exists(
+            (run := summary_run(manifest)).synced
+        ):
+            run.save()
+    sent = []
+    runs = [TrackedRun.load(path.parent) for path in matching(out, "wandb/*/run.json")]
+    for run in sorted(runs, key=lambda run: (run.kind == "summary", run.name)):
+        if exists(run.synced) or any(is_held(StageFolder(out, name).lock) for name in run.stages):
+            continue
+        log.info("Sending %s", run.name)
+        try:
+            Upload(run, online=True, seconds_to_upload=600).finish("failed")
+        except (wandb.Error, TimeoutError) as error:
+            raise UserError(
+                f"W&B did not take {run.name} ({describe(error)}). Nothing is lost: try again"
+            ) from None
+        sent.append(run.name)
+    return sent
+
+
+def _flat(figures: dict[str, Any]) -> list[tuple[str, Any]]:
+    """DROP's figures by type of answer get names like `by_type/number/f1`."""
+    nested = [
+        (f"{name}/{key}", x)
+        for name, part in figures.items()
+        if isinstance(part, dict)
+        for key, x in _flat(part)
+    ]
+    return [
+        (name, value) for name, value in figures.items() if not isinstance(value, dict)
+    ] + nested

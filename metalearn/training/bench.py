@@ -1,0 +1,67 @@
+"""Timing the steps of a stage, through the same objects that train and score it."""
+
+import resource
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from metalearn.config.settings import Runtime
+from metalearn.engine.scoring import Scorer
+from metalearn.engine.signals import StopRequest
+from metalearn.engine.world import World
+from metalearn.errors import Interrupted
+from metalearn.training.assemble import assemble, starting_network
+from metalearn.training.stage import Stage
+
+
+def time_training(
+    stage: Stage, runtime: Runtime, world: World, stop: StopRequest
+) -> dict[str, Any]:
+    with assemble(stage, runtime, world) as training:
+        method, mesh = training.method, training.method.engine.mesh
+        figures = _timed(method.take_step, method.steps, training.scorer, stop)
+    return figures | {"delta_bytes_per_step": mesh.bytes_summed * mesh.shards // method.steps}
+
+
+def time_scoring(stage: Stage, runtime: Runtime, world: World, stop: StopRequest) -> dict[str, Any]:
+    """A step scores the target's test rows, as each scoring on dev does."""
+    network, scorer = starting_network(stage, runtime, world)
+    model, corpus = scorer.of(network.weights()), stage.corpus([str(stage.recipe.target)], "test")
+
+    def step(_: int) -> dict[str, float]:
+        return {
+            "pairs": len(model.outputs(corpus, stage.recipe.kind)),
+            "tokens": int(corpus.lengths.sum()),
+        }
+
+    return _timed(step, stage.recipe.settings["steps"], scorer, stop)
+
+
+def _timed(
+    step: Callable[[int], dict[str, float]], steps: int, scorer: Scorer, stop: StopRequest
+) -> dict[str, Any]:
+    """Figures for the steps after the first, each of which waits for the device and for all ranks."""
+    world, timed = scorer.world, []
+    for number in range(steps):
+        if world.any(bool(stop)):
+            raise Interrupted("the benchmark was stopped")
+        began = time.perf_counter()
+        work = step(number)
+        timed.append((time.perf_counter() - began, work["pairs"], work["tokens"]))
+    seconds, pairs, tokens = zip(*timed[1:], strict=True)
+    on_gpu = torch.cuda.max_memory_allocated() if world.device.type == "cuda" else 0
+    return {
+        "seconds_per_step": round(statistics.median(seconds), 4),
+        "pairs_per_step": round(statistics.fmean(pairs)),
+        "tokens_per_step": round(statistics.fmean(tokens)),
+        "peak_rss_gib": round(
+            float(world.each(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss).max()) / 2**20, 1
+        ),
+        "peak_gpu_gib": round(float(world.each(on_gpu).max()) / 2**30, 1),
+        "device": world.device.type,
+        "precision": str(scorer.dtype).removeprefix("torch."),
+        "ranks": world.size,
+    }
