@@ -1,4 +1,4 @@
-"""Each workload through `metalearn bench` and through stock code, one after the other, as a Markdown table."""
+"""Time each workload with `metalearn bench` and stock transformers, and print a Markdown table."""
 
 import argparse
 import json
@@ -35,16 +35,14 @@ def product_rate(precision: str) -> float:
 
 
 def product_work(config: dict[str, Any], figures: Figures, training: bool) -> float:
-    """The FLOP in a step's products with weights. The last layer needs only one query for each pair."""
-    hidden, tokens, pairs = (
-        config["hidden_size"],
-        figures["tokens_per_step"],
-        figures["pairs_per_step"],
-    )
-    keys_and_values, the_rest = (
-        2 * hidden**2,
-        2 * hidden**2 + 2 * hidden * config["intermediate_size"],
-    )
+    """Return the FLOP of one step's matrix products with weights.
+
+    The last layer needs only one query for each pair.
+    """
+    hidden = config["hidden_size"]
+    tokens, pairs = figures["tokens_per_step"], figures["pairs_per_step"]
+    keys_and_values = 2 * hidden**2
+    the_rest = 2 * hidden**2 + 2 * hidden * config["intermediate_size"]
     layers = config["num_hidden_layers"]
     forward = 2 * (tokens * (layers * keys_and_values + (layers - 1) * the_rest) + pairs * the_rest)
     return float(forward * (3 if training else 1))
@@ -68,7 +66,8 @@ def compare(asked: argparse.Namespace, settings: list[str]) -> bool:
     """Print the table. False if any run failed."""
     deadline = asked.seconds and time.monotonic() + asked.seconds
     experiment = workload_experiment("finetune", 1, 1, parse_overrides(settings))
-    config, rows, baselines = find_model(experiment.model, experiment.cache).config, [], {}
+    config = find_model(experiment.model, experiment.cache).config
+    rows, baselines = [], {}
     for kernels in asked.kernels:
         for name in asked.workloads:
             workload, _, shot = name.partition("-")
@@ -76,7 +75,7 @@ def compare(asked: argparse.Namespace, settings: list[str]) -> bool:
             ours = measure(
                 ["metalearn", "bench", workload, "--json", f"kernels={kernels}", *options], deadline
             )
-            row = [name + f", {kernels}" * (len(asked.kernels) > 1), "failed"]
+            row = [f"{name}, {kernels}" if len(asked.kernels) > 1 else name, "failed"]
             if ours:
                 seconds = ours["seconds_per_step"]
                 floor = product_work(config, ours, workload != "evaluate") / product_rate(

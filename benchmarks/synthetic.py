@@ -1,4 +1,8 @@
-"""A model of XLM-R base's shape with random weights, and random text of XNLI's and FarsTail's lengths. No network."""
+"""Benchmark inputs that need no network.
+
+The model has XLM-R base's shape and random weights. The text is random, with the lengths of XNLI
+and FarsTail.
+"""
 
 from pathlib import Path
 
@@ -28,7 +32,7 @@ def write_model(folder: Path) -> None:
 
 
 def write_data(folder: Path) -> None:
-    """Each language has 6,500 words of its own, which is about what XNLI's test sets use."""
+    """Write random NLI files. Each language has 6,500 words, about what XNLI's test sets use."""
     random = np.random.default_rng(0)
     files = [
         (f"xnli/{split}-{code}.tsv", 46)
@@ -37,14 +41,12 @@ def write_data(folder: Path) -> None:
     ]
     files += [(f"farstail/{split}-word.csv", 77) for split in ("Train", "Val", "Test")]
     for number, (name, mean_length) in enumerate(files):
-        lines, first_word = (
-            ["premise\thypothesis\tlabel"],
-            len(_SPECIALS) + 6500 * min(number // 2, 4),
-        )
+        lines = ["premise\thypothesis\tlabel"]
+        first_word = len(_SPECIALS) + 6500 * min(number // 2, 4)
         for row, length in enumerate(random.gamma(6, (mean_length - 4) / 6, 5010).astype(int) + 2):
             words = list(map(str, first_word + random.integers(6500, size=length)))
-            lines.append(
-                f"{' '.join(words[length // 3 + 1 :] or words)}\t{' '.join(words[: length // 3 + 1])}\t{'enc'[row % 3]}"
-            )
+            cut = length // 3 + 1
+            premise, hypothesis = " ".join(words[cut:] or words), " ".join(words[:cut])
+            lines.append(f"{premise}\t{hypothesis}\t{'enc'[row % 3]}")
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text("\n".join(lines) + "\n")

@@ -23,7 +23,7 @@ class Interrupted(Exception):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The nearest known word or, when none is near, all of them."""
+    """Return a hint that names the nearest known word or, when none is near, all of them."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(word, choices, n=1)
     return f"did you mean '{nearest[0]}'?" if nearest else f"choose from {', '.join(choices)}"

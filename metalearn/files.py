@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all, and the hashes that name them."""
+"""Atomic writes of files and folders, and content hashes."""
 
 import errno
 import hashlib
@@ -52,7 +52,8 @@ def flush(path: Path) -> None:
 def publishing(path: Path) -> Iterator[Path]:
     """Yield a scratch path, and rename it to `path` once the block has made a file or folder there.
 
-    Processes may race to publish one folder. The first wins, so they must all write the same content.
+    Processes may race to publish one folder. The first wins, so they must all write the same
+    content.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = _scratch_name(path)
@@ -71,7 +72,7 @@ def publishing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """A write that fails, as on a full disk, does not say to which file."""
+    """Add `path` to an OSError that names no file, like the one from a full disk."""
     try:
         yield
     except OSError as error:
@@ -81,7 +82,7 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def remove_scratch(folder: Path) -> None:
-    """What killed processes left. No other process may be writing there."""
+    """Delete the scratch files that killed processes left. Nothing else may be writing there."""
     for path in descendants(folder):
         if path.match(".????????.*"):
             remove(path)
@@ -92,7 +93,10 @@ def _scratch_name(path: Path) -> Path:
 
 
 def remove(path: Path) -> None:
-    """A folder loses its name first, so that no kill leaves half of it to be taken for the whole."""
+    """Delete a file or folder, if it exists.
+
+    A folder is renamed first, so that a kill cannot leave half of it under its own name.
+    """
     if is_dir(path):
         with suppress(FileNotFoundError):  # another process was quicker
             shutil.rmtree(path.rename(_scratch_name(path)))

@@ -1,7 +1,8 @@
-"""Asking what is on disk, where only "no such file" counts as absent.
+"""File system queries in which only "no such file" counts as absent.
 
-`Path.exists`, `is_file`, `is_dir` and `glob` pass over every `OSError`. One stale handle on a shared disk would then
-make finished work look missing, and it would be deleted or done again. These functions raise such an error.
+`Path.exists`, `is_file`, `is_dir` and `glob` ignore every `OSError`. One stale handle on a shared
+disk would then make finished work look missing, and it would be deleted or done again. These
+functions raise such an error.
 """
 
 import errno
@@ -27,12 +28,15 @@ def is_dir(path: Path) -> bool:
 
 
 def has_appeared(path: Path) -> bool:
-    """For a loop that asks again soon. An error counts as "not yet", so that it does not end the running work."""
+    """Like `exists`, for polling loops: an error counts as "not yet", so the work goes on."""
     return os.path.exists(path)  # noqa: PTH110
 
 
 def matching(folder: Path, pattern: str = "*") -> list[Path]:
-    """The paths in `folder` that match a pattern like `grids/*/grid.json`, sorted. A missing folder has none."""
+    """Return the sorted paths in `folder` that match a pattern like `grids/*/grid.json`.
+
+    A missing folder has none.
+    """
     first, _, rest = pattern.partition("/")
     try:
         found = sorted(path for path in folder.iterdir() if fnmatch.fnmatchcase(path.name, first))

@@ -57,7 +57,10 @@ class Kill(NamedTuple):
 
 
 def trial(model, folder, method, ranks, random, phases, wandb="disabled"):
-    """Kill one run in each of the `phases` in turn, and then let it finish. Returns the kills that landed."""
+    """Kill one run in each of the `phases` in turn, and then let it finish.
+
+    Returns the kills that landed.
+    """
     train = METHODS[method] | {"tasks": AUXILIARY, "lr": 1e-3, "steps": 30, "eval_every": 10}
     settings = base_settings(model, folder / "runs") | {
         "train": train,

@@ -1,4 +1,4 @@
-"""A loopback stand-in for the W&B server, with as much of its protocol as the real client needs here."""
+"""A loopback stand-in for the W&B server, with as much of its protocol as the client needs."""
 
 import gzip
 import itertools
@@ -120,7 +120,8 @@ class WandbServer(ThreadingHTTPServer):
         return {"project": {"artifact": None}}
 
     def _CreateArtifact(self, _):
-        # "Committed" says that the server has these bytes already. Tables are uploaded as run files too.
+        # "Committed" says that the server has these bytes already. Tables are uploaded as run files
+        # too.
         artifact = {
             "id": "artifact",
             "state": "COMMITTED",

@@ -1,4 +1,4 @@
-"""Start eight runs of one experiment at the same instant, as on a disk where flock fails or does nothing."""
+"""Start eight runs of one experiment at once, as on a disk where flock fails or does nothing."""
 
 import errno
 import fcntl

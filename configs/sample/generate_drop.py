@@ -1,4 +1,7 @@
-"""Writes the synthetic DROP sample beside this file. Its phrases were written and translated by a language model."""
+"""Writes the synthetic DROP sample beside this file.
+
+Its phrases were written and translated by a language model.
+"""
 
 import json
 import random
@@ -53,13 +56,11 @@ PASSAGES = {"train": 20, "dev": 4, "test": 8}
 
 
 def passage(name, language):
-    """The same name gives the same facts in every language."""
+    """Return a passage with its questions. One `name` gives the same facts in every language."""
     rng, phrases = random.Random(name), PHRASES[language]
     towns = rng.sample(phrases["towns"], rng.randint(2, 4))
-    trees, years = (
-        rng.sample(range(200, 9000), len(towns)),
-        [rng.randint(1950, 2020) for _ in towns],
-    )
+    trees = rng.sample(range(200, 9000), len(towns))
+    years = [rng.randint(1950, 2020) for _ in towns]
 
     def local(text):
         return text.translate(PERSIAN) if language == "fa" else text

@@ -16,6 +16,8 @@ from metalearn.errors import Interrupted, UserError
 
 @dataclass(frozen=True)
 class Agent:
+    """A `wandb agent` process to start for a sweep. Calling it runs the agent as a SLURM job."""
+
     sweep: str
     trials: int | None
     out: str
@@ -36,7 +38,7 @@ class Agent:
         )
 
     def __call__(self) -> None:
-        """As a SLURM job, whose trials start their ranks within its allocation."""
+        """Run inside a SLURM job. Trials start their ranks within the job's allocation."""
         try:
             _wait([self.start({})])
         except Interrupted:
@@ -44,7 +46,11 @@ class Agent:
 
 
 def run_agents_here(agent: Agent, count: int, ranks: int | None) -> None:
-    """`ranks` is that of a trial, or None when trials are SLURM jobs and need nothing of this machine."""
+    """Run `count` agents on this machine, and wait for them.
+
+    `ranks` is the number of ranks in a trial. It is None when trials are SLURM jobs, which need
+    none of this machine's cores or GPUs.
+    """
     _wait(
         [
             agent.start(share_of_machine(index, count, ranks) if ranks else {})
@@ -59,7 +65,8 @@ def _wait(agents: Sequence[subprocess.Popen[bytes]]) -> None:
             time.sleep(0.1)
         if stop:
             for agent in agents:
-                agent.terminate()  # it passes this on to its trial, which saves, and it waits for that
+                # The agent forwards the signal to its trial, and waits while that saves.
+                agent.terminate()
             for agent in agents:
                 agent.wait()
             raise Interrupted("The agents were stopped")

@@ -1,4 +1,4 @@
-"""Rank processes on this machine. They stay up between jobs, because importing torch takes seconds."""
+"""Rank processes on this machine, kept between jobs because importing torch takes seconds."""
 
 import json
 import os
@@ -24,6 +24,8 @@ POLL_SECONDS = 0.05
 
 
 class WorkerPool:
+    """One process for each rank. Together they run one attempt at a time."""
+
     def __init__(self, ranks: int, share: dict[str, str]) -> None:
         self.size, self.stopping = ranks, False
         self._scratch = tempfile.TemporaryDirectory(prefix="metalearn-")
@@ -37,7 +39,8 @@ class WorkerPool:
         environment["PYTHONPATH"] = os.pathsep.join(
             [str(PACKAGE.parent), *(path or "." for path in sys.path)]
         )
-        # In process groups of their own, ranks hear of Ctrl-C once, from us. Their stdout must stay off ours.
+        # Each rank has its own process group, so Ctrl-C reaches it only once, through us. Its
+        # stdout goes to stderr, to keep ours clean.
         self._processes = [
             subprocess.Popen(
                 [sys.executable, "-P", "-m", "metalearn.cluster.rank"],
@@ -58,7 +61,10 @@ class WorkerPool:
                 process.stdin.write(order)
 
     def finished(self) -> bool:
-        """Whether the attempt has succeeded yet. Raises if it has failed or stopped, and the pool is then spent."""
+        """Return whether the attempt has succeeded yet.
+
+        Raises if it has failed or was stopped. The pool cannot be used again after that.
+        """
         codes = [process.poll() for process in self._processes]
         if has_appeared(self.attempt.outcome):
             return True

@@ -1,4 +1,7 @@
-"""One rank's life. As `python -m metalearn.cluster.rank`, it works on each attempt that stdin names."""
+"""The main loop of one rank.
+
+Run as `python -m metalearn.cluster.rank`, it works on each attempt that stdin names.
+"""
 
 import json
 import os
@@ -21,14 +24,15 @@ lazy from metalearn.engine.world import joined_world
 
 
 def work(attempts: Iterable[Attempt], stop: StopRequest) -> None:
-    """Perform the attempts' jobs in one world. A failure leaves its cause in the attempt's folder."""
+    """Run each attempt's job in one world. A failure leaves its cause in the attempt's folder."""
     rank, world = int(os.environ.get("RANK", 0)), None
     tune_process()
     show_messages(quiet=rank > 0)
     with ExitStack() as stack:
         for attempt in attempts:
             try:
-                # torch loads only here, now that signals are caught and failures recorded: it takes seconds.
+                # torch takes seconds to load, so it loads only here, where signals are caught and
+                # failures recorded.
                 job = Job.model_validate_json(attempt.job.read_bytes())
                 world = world or stack.enter_context(
                     joined_world(job.runtime.parallel.timeout_minutes)

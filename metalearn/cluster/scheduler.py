@@ -1,4 +1,4 @@
-"""Asking SLURM things. Nothing here needs `sacct`, which many sites lack."""
+"""Wrappers around SLURM's commands. None needs `sacct`, which many sites lack."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""A copy of the code for queued jobs, which would otherwise load whatever the checkout holds when they start."""
+"""A copy of the code for queued jobs, so that later edits to the checkout do not affect them."""
 
 import shutil
 from pathlib import Path
@@ -10,7 +10,7 @@ from metalearn.training.software import COMMIT_FILE, commit
 
 
 def _files() -> dict[Path, Path]:
-    """Source files and built-in settings, by their place in a snapshot. Nothing else that lies about is copied."""
+    """Map each path in a snapshot to the source file or built-in config that is copied there."""
     code = {
         path.relative_to(PACKAGE): path
         for path in descendants(PACKAGE)

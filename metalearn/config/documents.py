@@ -78,7 +78,8 @@ def _explain(model: type[BaseModel], problem: ErrorDetails, under: str | None) -
     keys = [str(key) for key in problem["loc"]]
     setting = ".".join([under, *keys] if under else keys)
     if problem["type"] == "extra_forbidden":
-        return f"unknown setting '{setting}', {suggestion(keys[-1], _section(model, keys[:-1]).model_fields)}"
+        known = _section(model, keys[:-1]).model_fields
+        return f"unknown setting '{setting}', {suggestion(keys[-1], known)}"
     if problem["type"] == "missing":
         return f"{setting} is missing"
     if problem["type"] == "value_error":
@@ -87,7 +88,7 @@ def _explain(model: type[BaseModel], problem: ErrorDetails, under: str | None) -
 
 
 def _section(model: type[BaseModel], keys: list[str]) -> type[BaseModel]:
-    """The settings class that `keys` lead to. Keys that are no field are list indices or names in a map."""
+    """Return the settings class that `keys` lead to, skipping list indices and names in a map."""
     for key in keys:
         if key in model.model_fields:
             annotation = model.model_fields[key].annotation

@@ -1,4 +1,4 @@
-"""A site profile: how one cluster wants its jobs asked for."""
+"""Site profiles: how to request jobs from one SLURM cluster."""
 
 import re
 from pathlib import Path
@@ -54,6 +54,8 @@ OptionName = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_-]*$")]
 
 
 class Profile(Settings):
+    """One cluster's sbatch options, job limits and experiment settings."""
+
     partition: Line | None = None
     """The default is the site's, as for `account` and `qos`."""
     account: Line | None = None
@@ -61,7 +63,8 @@ class Profile(Settings):
     qos: Line | None = None
     """The quality of service."""
     time: Annotated[PositiveInt, BeforeValidator(_minutes)] = 240
-    """A job's limit, in minutes or as [D-]HH:MM:SS. A stage that needs longer is saved and requeued."""
+    """A job's limit, in minutes or as [D-]HH:MM:SS. A stage that needs longer is saved and
+    requeued."""
     gpus: Literal["gres", "gpus-per-node", "gpus-per-task", "none"] = "gres"
     """The sbatch option by which the site gives out GPUs. Each rank gets one."""
     gpu_type: Line | None = None
@@ -79,23 +82,26 @@ class Profile(Settings):
     max_requeues: NonNegativeInt = 20
     """Time-outs and preemptions after which a stage counts as failed."""
     signal_seconds: PositiveInt = 180
-    """How long before the limit a job is told to save. At most a quarter of `time` is used for this."""
+    """How long before the limit a job is told to save. At most a quarter of `time` is used for
+    this."""
     modules: Names = []
     """Environment modules to load."""
     setup: list[str] = []
-    """Shell lines to run first. They are copied into the batch script, so keep secrets out of them."""
+    """Shell lines to run first. They are copied into the batch script, so keep secrets out of
+    them."""
     sbatch: dict[OptionName, bool | Line] = {}
     """Any other sbatch options, like `constraint: ib` or `exclusive: true`."""
     settings: dict[str, Any] = {}
-    """Experiment settings for this site, like `out` and `parallel.ranks`. They override a grid's."""
+    """Experiment settings for this site, like `out` and `parallel.ranks`. They override a
+    grid's."""
 
     @field_validator("sbatch")
     @classmethod
     def _not_ours(cls, options: dict[str, bool | str]) -> dict[str, bool | str]:
         options = {name.replace("_", "-"): value for name, value in options.items()}
-        for name in sorted(options.keys() & _OURS):
+        if reserved := options.keys() & _OURS:
             raise ValueError(
-                f"{name} is set by metalearn, from `time`, `parallel.ranks` and the grid"
+                f"{min(reserved)} is set by metalearn, from `time`, `parallel.ranks` and the grid"
             )
         return options
 
@@ -105,7 +111,7 @@ def site_settings(profile: Profile | None) -> dict[str, Any]:
 
 
 def load_profile(name: str | Path | None) -> Profile | None:
-    """With no name there is no cluster, and work stays on this machine."""
+    """Load a profile by name or path. With no name, return None: work stays on this machine."""
     if name is None:
         return None
     path = locate(name, PROFILES)

@@ -25,6 +25,8 @@ class Batch:
 
 
 class Corpus:
+    """The token stores of several tasks, with their examples numbered consecutively."""
+
     def __init__(self, stores: Mapping[str, TokenStore]) -> None:
         self.names, self._stores = list(stores), list(stores.values())
         self.sizes = {name: len(store) for name, store in stores.items()}
@@ -38,7 +40,7 @@ class Corpus:
         return len(self.lengths)
 
     def by_class(self, task: str, classes: int) -> list[np.ndarray]:
-        """The numbers of a task's examples, for each label. A kind with no labels has a single pool."""
+        """Return the indexes of a task's examples for each label, or one array if it has none."""
         in_task = self.tasks == self.names.index(task)
         return [
             np.flatnonzero(in_task & (self.classes == label)) for label in range(max(1, classes))
@@ -59,7 +61,7 @@ class Corpus:
 
 
 def _stacked(targets: list[np.ndarray]) -> np.ndarray:
-    """Tables of different heights are filled up with -1."""
+    """Stack the targets, padding tables of different heights with -1."""
     if targets[0].ndim < 2:
         return np.array(targets)
     stacked = np.full((len(targets), max(map(len, targets)), targets[0].shape[1]), -1)

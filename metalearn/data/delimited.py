@@ -22,7 +22,7 @@ csv.field_size_limit(2**30)
 def read_delimited(
     lines: Lines, schema: Schema, options: ReadOptions
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each row's first line number and fields."""
+    """Yield each row's first line number and its fields."""
     path, top = lines.path, list(islice(lines, 50))
     numbered = {
         field: column - 1 for field, column in options.columns.items() if isinstance(column, int)
@@ -32,7 +32,8 @@ def read_delimited(
         start, delimiter, header = found
         width, positions = len(header), schema.positions(header, path)
     else:
-        start, (delimiter, width) = 0, _shape_without_header(top)
+        start = 0
+        delimiter, width = _shape_without_header(top)
         positions = _positions_without_header(path, width, schema, numbered)
     quoted = options.quoting == "csv"
     if options.quoting == "auto":
@@ -61,7 +62,7 @@ def _find_header(lines: list[str], schema: Schema) -> tuple[int, str, list[str]]
 
 
 def _shape_without_header(lines: list[str]) -> tuple[str, int]:
-    """The delimiter that cuts most of the first lines into equally many columns, and that number."""
+    """Return the delimiter and column count that fit the most lines."""
     sample = [line for line in lines if line.strip()]
     shapes = [
         (delimiter, len(_cells(line, delimiter))) for delimiter in _DELIMITERS for line in sample
@@ -86,7 +87,10 @@ def _positions_without_header(
 
 
 def _is_quoted(lines: Iterable[str], delimiter: str, width: int) -> bool:
-    """Whether `"` is CSV quoting. Read as that, a bare quote could swallow the rows after it."""
+    """Whether the file uses `"` as CSV quoting, and not as plain text.
+
+    A plain quote that is read as quoting could swallow the rows after it.
+    """
     well_formed = True
     for line in lines:
         if '"' in line:
@@ -113,5 +117,6 @@ def _rows(
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise UserError(
-            f"{path}, line {line}: broken quoting ({error}). If its quotes are plain text, set `quoting: none`"
+            f"{path}, line {line}: broken quoting ({error}). "
+            "If its quotes are plain text, set `quoting: none`"
         ) from None

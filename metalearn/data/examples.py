@@ -8,6 +8,8 @@ from typing import Any
 
 @dataclass(slots=True)
 class Example:
+    """One row of a data set: a premise and a hypothesis, or a question and a passage."""
+
     first: str
     second: str
     gold: Any = None
@@ -22,6 +24,8 @@ class Example:
 
 @dataclass
 class Examples:
+    """The usable examples of a split, and counts of the rows that were skipped."""
+
     usable: list[Example] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
     """Rows left out, by reason."""

@@ -9,12 +9,15 @@ from metalearn.data.store import TokenStore
 
 
 def example_key(first: str, second: str) -> int:
-    """Equal for examples whose texts differ only in letter case and spacing."""
+    """Return a hash of an example's two texts that ignores letter case and spacing."""
     return _key(f"{_bare(first)}\n{_bare(second)}")
 
 
 def passage_keys(text: str, name: str | None) -> tuple[int, int]:
-    """A passage is known by its text, and in a translation by its id. With no id, the second is the text's too."""
+    """Return hashes of a passage's text and of its id, which also matches its translations.
+
+    With no id, both are the hash of the text.
+    """
     return _key(f"text {_bare(text)}"), _key(f"id {name}" if name else f"text {_bare(text)}")
 
 
@@ -32,7 +35,10 @@ def rows_also_in(test: TokenStore, others: Iterable[TokenStore]) -> int:
 def in_test_sets(
     store: TokenStore, language: str | None, tests: Iterable[tuple[TokenStore, str | None]]
 ) -> np.ndarray:
-    """Which sequences have a passage of one of the `tests`. Within a language, only the text counts."""
+    """Return a mask of the sequences whose passage is also in one of the `tests`.
+
+    Passages match by text and, between different languages, by id too.
+    """
     found = np.zeros(len(store), bool)
     for test, test_language in tests:
         if store.passages is not None and test.passages is not None:

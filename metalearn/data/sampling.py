@@ -1,4 +1,4 @@
-"""Random draws that depend on (seed, step, slot) alone, and never on the rank options."""
+"""Random draws that depend on (seed, step, slot) alone, and never on the rank layout."""
 
 from collections.abc import Mapping
 from enum import IntEnum
@@ -7,7 +7,7 @@ import numpy as np
 
 
 class Purpose(IntEnum):
-    """Keeps apart the streams that share a seed and a step."""
+    """What a random stream is for. Streams with the same seed and step differ by this."""
 
     TASKS = 1
     EXAMPLES = 2
@@ -24,7 +24,7 @@ def generator(seed: int, purpose: Purpose, *position: int) -> np.random.Generato
 def draw_tasks(
     random: np.random.Generator, sizes: Mapping[str, int], count: int, temperature: float
 ) -> list[str]:
-    """Eq. 1: with replacement, in proportion to size ** (1 / temperature)."""
+    """Draw tasks with replacement, in proportion to size ** (1 / temperature), as in Eq. 1."""
     names = list(sizes)
     weights = (np.array(list(sizes.values())) / max(sizes.values())) ** (1 / temperature)
     return [names[index] for index in random.choice(len(names), count, p=weights / weights.sum())]
@@ -39,14 +39,17 @@ def draw_classes(random: np.random.Generator, classes: int, way: int | None) -> 
 def draw_rounds(
     random: np.random.Generator, pool: np.ndarray, rounds: int, size: int
 ) -> np.ndarray:
-    """`rounds` rows of `size` examples. None repeats or, if the pool is too small for that, none within a row."""
+    """Draw a [rounds, size] array of examples without replacement.
+
+    If the pool is too small for that, an example may repeat between rows, but not within one.
+    """
     if len(pool) >= rounds * size:
         return random.choice(pool, (rounds, size), replace=False)
     return np.stack([random.choice(pool, size, replace=False) for _ in range(rounds)])
 
 
 def assign(lengths: np.ndarray, parts: int) -> np.ndarray:
-    """Give each example a part's number, such that the parts hold nearly equal numbers of tokens."""
+    """Return each example's part, chosen so that the parts have nearly equal token counts."""
     owners, loads = np.zeros(len(lengths), int), np.zeros(parts, int)
     for example in np.argsort(-lengths, kind="stable"):
         owners[example] = loads.argmin()

@@ -28,7 +28,8 @@ def fetch(source: Source, runtime: Runtime, download: bool = True) -> Path:
             return runtime.data_dir / source.stand_in
     if not source.url and not source.hub:
         raise NotOnDisk(
-            f"{source.stand_in} has no download. Put your own at that path in a folder, and set data_dir"
+            f"{source.stand_in} has no download. "
+            "Put your own at that path in a folder, and set data_dir"
         )
     origin = source.model_dump(include={"url", "sha256", "hub", "revision", "config", "split"})
     name = Path(urlsplit(source.url).path).name if source.url else f"{source.split}.parquet"
@@ -54,7 +55,7 @@ def _extracted(archive: Path, source: Source) -> Path:
 
 
 def address(source: Source) -> str:
-    """A source's name for messages and records: no password or token that its URL may hold."""
+    """Return a source's name for messages and records, without any credentials in its URL."""
     if source.url:
         parts = urlsplit(source.url)
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
@@ -79,7 +80,10 @@ def _download(source: Source, path: Path) -> None:
         else:
             _from_hub(source, path)
     except Exception as error:  # the two clients raise many unrelated types
-        advice = f". Without a network, put it at {source.stand_in} in a folder and set data_dir to that folder"
+        advice = (
+            f". Without a network, put it at {source.stand_in} in a folder "
+            "and set data_dir to that folder"
+        )
         cause = describe(error).rstrip(".")
         raise UserError(
             f"cannot download {address(source)} ({cause}){advice if source.stand_in else ''}"

@@ -29,13 +29,17 @@ _PER_SEQUENCE = (
 
 @dataclass(frozen=True)
 class Encoded:
-    """Sequences laid end to end. An example is one sequence, or several windows that share its row."""
+    """Tokenised sequences laid end to end.
+
+    An example is one sequence, or several windows that share its row.
+    """
 
     arrays: dict[str, np.ndarray]
     """For each token: ids, types, and any of the kind's own.
 
-    For each sequence: lengths, rows, targets, classes (-1 if it cannot be trained on), its example's key, and
-    perhaps its passage's. Targets that vary in size are `tables`, laid end to end, and `targets` has their heights.
+    For each sequence: lengths, rows, targets, classes (-1 if it cannot be trained on), its
+    example's key, and perhaps its passage's. Targets that vary in size are `tables`, laid end to
+    end, and `targets` has their heights.
     """
     notes: dict[int, dict[str, Any]]
     """By row: whatever else decoding and scoring need."""
@@ -55,9 +59,8 @@ def write_store(folder: Path, encoded: Encoded, skipped: Mapping[str, int]) -> N
     content = hashlib.sha256(notes.encode())
     with publishing(folder) as scratch:
         scratch.mkdir()
-        for name, array in (
-            encoded.arrays | {"vocabulary": np.flatnonzero(np.bincount(encoded.arrays["ids"]))}
-        ).items():
+        vocabulary = np.flatnonzero(np.bincount(encoded.arrays["ids"]))
+        for name, array in (encoded.arrays | {"vocabulary": vocabulary}).items():
             np.save(scratch / f"{name}.npy", array)
             content.update(array.tobytes())
         (scratch / "notes.json").write_text(notes)
@@ -71,22 +74,19 @@ def store_facts(folder: Path) -> dict[str, Any]:
 
 
 class TokenStore:
-    """One split of one task."""
+    """The tokenised sequences of one split of one task."""
 
     def __init__(
         self, arrays: Mapping[str, np.ndarray], notes: Callable[[], dict[int, dict[str, Any]]]
     ) -> None:
-        self.arrays, self.notes = arrays, functools.cache(notes)
-        self.lengths, self.classes, self.targets = (
-            arrays["lengths"],
-            arrays["classes"],
-            arrays["targets"],
-        )
-        self.rows, self.keys, self.passages = (
-            arrays["rows"],
-            arrays.get("keys"),
-            arrays.get("passages"),
-        )
+        self.arrays = arrays
+        self.notes = functools.cache(notes)
+        self.lengths = arrays["lengths"]
+        self.classes = arrays["classes"]
+        self.targets = arrays["targets"]
+        self.rows = arrays["rows"]
+        self.keys = arrays.get("keys")
+        self.passages = arrays.get("passages")
         self.starts = self.lengths.cumsum() - self.lengths
         self.table_starts = self.targets.cumsum() - self.targets if "tables" in arrays else None
 
@@ -125,7 +125,10 @@ class TokenStore:
         return self._of_rows(np.random.default_rng(0).permutation(np.unique(self.rows))[:count])
 
     def per_class(self, count: int, random: np.random.Generator) -> Self:
-        """`count` examples of each class. With the same generator, a larger count adds to a smaller one's."""
+        """Return a random subset with `count` examples of each class.
+
+        From the same generator state, a larger count gives a superset of a smaller one.
+        """
         pools = [np.unique(self.rows[self.classes == label]) for label in np.unique(self.classes)]
         return self._of_rows(np.concatenate([random.permutation(pool)[:count] for pool in pools]))
 

@@ -23,10 +23,12 @@ _OBJECTS_THAT_SHOW_THE_KEYS = 100
 
 
 class TableReader:
-    """Iterating gives each row's place, like `line 7`, and its fields."""
+    """Reads a data file. Iterating yields each row's location, like `line 7`, and its fields."""
 
     def __init__(self, path: Path, schema: Schema, options: ReadOptions) -> None:
-        self.path, self._schema, self._layout = path, schema.renamed(options.columns, path), options
+        self.path = path
+        self._schema = schema.renamed(options.columns, path)
+        self._options = options
         self._is_parquet = path.suffix.lower() in (".parquet", ".pq")
 
     def __iter__(self) -> Iterator[tuple[str, Record]]:
@@ -35,9 +37,8 @@ class TableReader:
         lines = Lines(self.path)
         if _JSON_START.match(lines.first()) or {".json", ".jsonl"} & set(self.path.suffixes[-2:]):
             return self._json_rows(lines)
-        return (
-            (f"line {n}", record) for n, record in read_delimited(lines, self._schema, self._layout)
-        )
+        rows = read_delimited(lines, self._schema, self._options)
+        return ((f"line {number}", record) for number, record in rows)
 
     def error(self, place: str, cause: str) -> UserError:
         return UserError(f"{self.path}, {place}: {cause}")

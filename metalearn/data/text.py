@@ -13,6 +13,8 @@ from metalearn.errors import UserError
 
 @dataclass(frozen=True)
 class Lines:
+    """The lines of a UTF-8 file, which may be gzipped. Each iteration reads it again."""
+
     path: Path
 
     def __iter__(self) -> Iterator[str]:
@@ -36,7 +38,7 @@ class Lines:
         raise UserError(f"{self.path} is empty")
 
     def json_values(self) -> Iterator[tuple[int, Any]]:
-        """Each line's value in JSON Lines, with its number; or the one value of a JSON file, with 0."""
+        """Yield (line number, value) for JSON Lines, or a single (0, value) for a JSON file."""
         first = self.first().strip()
         if first.startswith("[") or (first.startswith("{") and not first.endswith("}")):
             yield 0, self._parse("".join(self), 1)
@@ -63,9 +65,13 @@ class Lines:
 
 
 def _with_distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """json would keep the last value of a key, and so lose a passage that shares its id with another."""
+    """Build a JSON object, refusing a repeated key that would lose a list or an object.
+
+    `json` keeps a key's last value, and so would drop a passage that shares its id with another.
+    """
     merged = dict(pairs)
-    for key, value in pairs if len(merged) < len(pairs) else []:
-        if merged[key] != value and isinstance(value, dict | list):
-            raise ValueError(f"the key {key!r:.80} stands twice in one object")
+    if len(merged) < len(pairs):
+        for key, value in pairs:
+            if merged[key] != value and isinstance(value, dict | list):
+                raise ValueError(f"the key {key!r:.80} stands twice in one object")
     return merged

@@ -1,4 +1,4 @@
-"""When a batch's activations are too large to keep."""
+"""Deciding when a batch is large enough to need activation recomputation."""
 
 import os
 from typing import Any
@@ -8,14 +8,16 @@ import torch
 from metalearn.config.settings import Memory
 from metalearn.engine.world import World
 
-_KEPT_PER_HIDDEN_UNIT = (
-    32  # values that a layer keeps for each token, with dropout and attention's weights
-)
+# Values that a layer keeps for each token and hidden unit, with dropout and attention's weights.
+_KEPT_PER_HIDDEN_UNIT = 32
 _SHARE_OF_MEMORY = 0.25
 
 
 def most_tokens_kept(memory: Memory, config: Any, dtype: torch.dtype, world: World) -> float:
-    """A rank's pass with more tokens than this is computed again in the backward pass. All ranks get one figure."""
+    """Return the most tokens for which a rank keeps activations. It is the same on every rank.
+
+    With more tokens, activations are recomputed in the backward pass.
+    """
     if memory.recompute != "auto":
         return 0 if memory.recompute else float("inf")
     if world.device.type == "cuda":

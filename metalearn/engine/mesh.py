@@ -1,4 +1,4 @@
-"""The ranks as task groups x shards. The ranks of a group are neighbours, and work on one batch together."""
+"""The arrangement of ranks into task groups and shards."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,16 +13,17 @@ _BUCKET = 2**23
 
 
 class Mesh:
+    """A grid of ranks, task groups x shards. A group's ranks are consecutive and share a batch."""
+
     def __init__(self, world: World, shards: int) -> None:
-        self.world, self.shards, self.groups = world, shards, world.size // shards
+        self.world, self.shards = world, shards
+        self.groups = world.size // shards
         self.group, self.shard = divmod(world.rank, shards)
         self.bytes_summed = 0
-        """What this rank has handed to `sum_over_groups`."""
+        """The bytes that this rank has all-reduced in `sum_over_groups`."""
         ranks = torch.arange(world.size).view(self.groups, shards)
-        self.within_group, self.across_groups = (
-            world.subgroup(ranks.tolist()),
-            world.subgroup(ranks.T.tolist()),
-        )
+        self.within_group = world.subgroup(ranks.tolist())
+        self.across_groups = world.subgroup(ranks.T.tolist())
 
     def sum_over_shards(self, tensor: Tensor) -> Tensor:
         """The sum over this group's ranks. Gradients flow back through it to every one of them."""
@@ -33,10 +34,11 @@ class Mesh:
         if self.groups > 1:
             buckets = [bucket for tensor in tensors for bucket in tensor.split(_BUCKET)]
             self.bytes_summed += sum(bucket.nbytes for bucket in buckets)
-            for work in [
+            pending = [
                 dist.all_reduce(bucket, group=self.across_groups, async_op=True)
                 for bucket in buckets
-            ]:
+            ]
+            for work in pending:
                 work.wait()
 
 

@@ -7,7 +7,10 @@ RENDEZVOUS = "METALEARN_RENDEZVOUS"
 
 
 def on_one_machine(file: Path) -> dict[str, str]:
-    """Variables that make ranks meet through `file` and talk over loopback, so nothing listens on the network."""
+    """Return environment variables that make ranks meet through `file` and talk over loopback.
+
+    Nothing then listens on the network.
+    """
     interfaces = {
         name: os.environ.get(name, "lo") for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
     }

@@ -1,4 +1,7 @@
-"""Stop requests. A handler only sets a flag; the loop reads it between steps, when all ranks can save."""
+"""Stopping on a signal.
+
+The handler only sets a flag. The training loop reads it between steps, when all ranks can save.
+"""
 
 import signal
 import threading
@@ -9,6 +12,8 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 
 
 class StopRequest:
+    """A flag that becomes true once a stop signal has arrived."""
+
     def __init__(self) -> None:
         self.signal: int | None = None
 

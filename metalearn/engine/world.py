@@ -22,7 +22,10 @@ _TIMEOUT_MINUTES = Parallel().timeout_minutes
 
 
 class World:
-    """All ranks. Its own collectives run on the CPU through gloo, so they never wait on a GPU's queue."""
+    """All the ranks of a job, and collectives over them.
+
+    These collectives run on the CPU through gloo, so they never wait on a GPU's queue.
+    """
 
     def __init__(
         self, device: torch.device, alone: bool = False, timeout_minutes: float = _TIMEOUT_MINUTES
@@ -45,7 +48,7 @@ class World:
         )
 
     def subgroup(self, partition: list[list[int]]) -> Any:
-        """This rank's process group in a partition of all ranks. It is made once, however many stages run."""
+        """Return this rank's process group in a partition of all ranks, creating it only once."""
         if self.size > 1 and str(partition) not in self._groups:
             self._groups[str(partition)], _ = dist.new_subgroups_by_enumeration(
                 partition, timeout=self._timeout
@@ -58,7 +61,7 @@ class World:
         return tensor
 
     def each(self, value: float) -> Tensor:
-        """Every rank's value."""
+        """Gather `value` from every rank into a tensor, in rank order."""
         values = torch.zeros(self.size, dtype=torch.double)
         values[self.rank] = value
         return self.sum(values)
@@ -85,22 +88,28 @@ class World:
 
     @contextmanager
     def explaining_lost_ranks(self) -> Iterator[None]:
-        """gloo reports them as a RuntimeError that only its text tells apart."""
+        """Turn gloo's errors about a hung or lost rank into a UserError.
+
+        gloo raises a plain RuntimeError, so only its text identifies them.
+        """
         try:
             yield
         except RuntimeError as error:
-            # Of several sums under way, the first to time out closes the connection under the others.
+            # The first all-reduce to time out closes the connection, which fails the others.
             if re.search("gloo.*Timed out|timeout caused pair closure", str(error)):
                 raise UserError(
-                    f"rank {self.rank} waited {self._timeout} for another rank, which seems to hang. "
-                    "If it was only slow, raise parallel.timeout_minutes"
+                    f"rank {self.rank} waited {self._timeout} for another rank, "
+                    "which seems to hang. If it was only slow, raise parallel.timeout_minutes"
                 ) from None
             if re.search("gloo.*(Connection|Broken pipe)", str(error)):
                 raise UserError(f"rank {self.rank} lost its connection to another rank") from None
             raise
 
     def leave(self) -> None:
-        """Drop the groups, which ends their threads. One that frees a tensor while Python exits aborts the process."""
+        """Destroy the process groups, which ends their threads.
+
+        A thread that frees a tensor while Python exits would abort the process.
+        """
         dist.destroy_process_group()
         self._control = None
         self._groups.clear()
@@ -109,7 +118,7 @@ class World:
 
 @contextmanager
 def joined_world(timeout_minutes: float = _TIMEOUT_MINUTES) -> Iterator[World]:
-    """Join the ranks that RANK and WORLD_SIZE describe, as torchrun sets them. Without them, be alone."""
+    """Join the ranks that torchrun's RANK and WORLD_SIZE describe, or run alone without them."""
     device = claim_device()
     size = int(os.environ.get("WORLD_SIZE", 1))
     if size > 1:
@@ -146,14 +155,16 @@ def claim_device() -> torch.device:
     # A scheduler may show each rank its own GPU alone.
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     torch.cuda.set_device(device)
-    torch.backends.cuda.enable_cudnn_sdp(
-        False
-    )  # it plans anew for each shape, and few batches share one
+    # cuDNN's attention plans anew for each shape, and few batches share one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return device
 
 
 def _reuse_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, so that every step would fault its activations in anew."""
+    """Stop glibc from returning freed blocks to the kernel.
+
+    Otherwise every step would page-fault on the memory for its activations again.
+    """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4
         libc = ctypes.CDLL(None)
@@ -162,10 +173,11 @@ def _reuse_freed_memory() -> None:
 
 
 def _keep_few_kernels() -> None:
-    """oneDNN and torch each keep the bf16 kernels of 1,024 shapes, and nearly every packed batch has new shapes.
+    """Shrink the caches in which oneDNN and torch each keep the bf16 kernels of 1,024 shapes.
 
-    Those small, lasting blocks cut the heap into gigabytes of gaps, which slow every allocation. Both limits are read
-    at the first matrix product.
+    Nearly every packed batch has new shapes. The small, lasting cache entries cut the heap into
+    gigabytes of gaps, which slow every allocation. Both limits are read at the first matrix
+    product.
     """
     for limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(limit, "64")

@@ -1,4 +1,4 @@
-"""How high each parameter lies in the encoder, for freezing layers and for rates that fall with depth."""
+"""Which encoder layer each parameter is in, for freezing and layer-wise learning-rate decay."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from metalearn.errors import UserError
 
 
 def heights(hf_model: Any) -> dict[str, int]:
-    """By parameter: 0 before the layers, 1 in the first layer and so on, and one more than the last for the heads."""
+    """Map each parameter's name to its layer: 0 for embeddings, 1 to n, and n + 1 for the heads."""
     count, encoder = hf_model.config.num_hidden_layers, hf_model.base_model
     stacks = [
         one for one in encoder.modules() if isinstance(one, nn.ModuleList) and len(one) == count
@@ -21,7 +21,8 @@ def heights(hf_model: Any) -> dict[str, int]:
     }
     if not found:
         raise UserError(
-            f"frozen_layers and layer_decay need separate layers, which {hf_model.config.model_type} has not"
+            "frozen_layers and layer_decay need separate layers, "
+            f"which {hf_model.config.model_type} has not"
         )
     for parameter in encoder.parameters():
         if parameter in found:
@@ -33,7 +34,10 @@ def heights(hf_model: Any) -> dict[str, int]:
 
 
 def freeze(hf_model: Any, layers: int) -> None:
-    """Autograd then stops above these layers, which saves two thirds of their work."""
+    """Freeze the embeddings and the lowest `layers` layers.
+
+    The backward pass then stops above them, which saves two thirds of their work.
+    """
     for name, height in heights(hf_model).items():
         hf_model.get_parameter(name).requires_grad_(
             height > min(layers, hf_model.config.num_hidden_layers)
@@ -41,7 +45,10 @@ def freeze(hf_model: Any, layers: int) -> None:
 
 
 def rate_factors(hf_model: Any, decay: float) -> dict[str, float]:
-    """By parameter: 1 for the heads, and `decay` times the factor above it for each layer and for the embeddings."""
+    """Map each parameter's name to a factor for its learning rate.
+
+    It is 1 for the heads, and is multiplied by `decay` at each layer down to the embeddings.
+    """
     return {
         name: decay ** (hf_model.config.num_hidden_layers + 1 - height)
         for name, height in heights(hf_model).items()

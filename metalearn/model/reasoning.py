@@ -8,21 +8,15 @@ from torch import Tensor, nn
 
 from metalearn.model.kernels.padded import pad_tokens
 
-_OF_A_SEQUENCE = (
-    10,
-    10,
-    2,
-    4,
-)  # ways of answering, counts, whether negative, the two constants as operands
-_OF_A_TOKEN = (
-    2,
-    2,
-    2,
-    4,
-)  # passage start and end, question start and end, begin and inside tags, two operands
+# Logits for a sequence: ways of answering, counts, whether negative, the two constants as operands.
+_OF_A_SEQUENCE = (10, 10, 2, 4)
+# For a token: passage start and end, question start and end, begin and inside tags, two operands.
+_OF_A_TOKEN = (2, 2, 2, 4)
 
 
 class ReasoningLogits(NamedTuple):
+    """The flat output of `ReasoningHead`, split into one tensor for each head."""
+
     way: Tensor
     count: Tensor  # type: ignore[assignment]
     negative: Tensor
@@ -49,6 +43,8 @@ class ReasoningLogits(NamedTuple):
 
 
 class ReasoningHead(nn.Module):
+    """Two MLPs over the encoder's states: one for each sequence, and one for each token."""
+
     def __init__(self, size: int) -> None:
         super().__init__()
         self.sequence = nn.Sequential(
@@ -59,7 +55,10 @@ class ReasoningHead(nn.Module):
         )
 
     def forward(self, states: Tensor, lengths: np.ndarray) -> Tensor:
-        """A row of logits for each sequence, from its first token and its mean, and then from each token."""
+        """Return one row for each sequence: its own logits, followed by those of each token.
+
+        A sequence's own logits come from its first token and the mean of its tokens.
+        """
         summaries = torch.stack(
             [torch.cat([own[0], own.mean(0)]) for own in states.split(lengths.tolist())]
         )

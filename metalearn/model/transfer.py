@@ -1,4 +1,4 @@
-"""Host arrays onto the device, with no wait."""
+"""Non-blocking copies of NumPy arrays to the device."""
 
 import numpy as np
 import torch
@@ -6,6 +6,9 @@ from torch import Tensor
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """A copy from pageable memory would make the host wait for all that the GPU has queued."""
+    """Return `array` as a tensor on `device`, without blocking.
+
+    It is pinned first, because a copy from pageable memory waits for all queued GPU work.
+    """
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -1,8 +1,8 @@
 """A word embedding cut down to the rows that a stage uses.
 
-A row that no example holds gets no gradient, so all that training does to it is weight decay, which scales
-every such row by one factor. A last row of ones stands in for them all: it decays like them, through any
-method, and ends up holding that factor.
+A token that is in no example gets no gradient. Training changes its row only by weight decay, which
+scales every such row by the same factor. An extra row of ones stands in for them all: it decays
+like them, under any method, and ends up holding that factor.
 """
 
 import numpy as np
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 
 class CompactEmbedding(nn.Module):
+    """An embedding that holds only the rows of `tokens`, and takes the original token ids."""
+
     row_of: Tensor
 
     def __init__(self, full: nn.Embedding, tokens: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""Tables in text formats, in which users' text stays text."""
+"""Tables as Markdown, LaTeX and CSV, with users' text escaped."""
 
 import csv
 import io
@@ -11,10 +11,16 @@ _LATEX = {
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
     "|": r"\textbar{}",
-}
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"}
-_LATEX |= {"±": r"$\pm$", "†": r"$^\dagger$", "−": "$-$", "★": r"$\star$"} | {
-    mark: f"\\{mark}" for mark in "&%$#_{}"
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    "†": r"$^\dagger$",
+    "−": "$-$",
+    "★": r"$\star$",
+    **{mark: f"\\{mark}" for mark in "&%$#_{}"},
 }
 
 
@@ -36,7 +42,7 @@ def latex_text(text: str) -> str:
 
 
 def latex_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], note: str) -> str:
-    """It needs the booktabs and adjustbox packages."""
+    """Return a LaTeX table, which needs the booktabs and adjustbox packages."""
     first, *rest = (" & ".join(map(latex_text, line)) + r" \\" for line in (header, *rows))
     tabular = [
         rf"\begin{{tabular}}{{{'l' * len(header)}}}",

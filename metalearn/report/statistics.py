@@ -1,4 +1,4 @@
-"""Telling a gain from noise. The noise has two sources: which rows are in the test set, and the seed."""
+"""Confidence intervals and p-values that allow for noise from both test rows and seeds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,10 @@ class Estimate:
 
 
 def estimate(scores: np.ndarray, baseline: np.ndarray | None = None) -> Estimate:
-    """The mean of `scores`, or its gain over `baseline` paired by row. Both are [seed, row], from 0 to 1."""
+    """Estimate the mean of `scores`, or its gain over `baseline` paired by row.
+
+    Both are [seed, row] arrays of values from 0 to 1.
+    """
     runs = [scores] if baseline is None else [scores, baseline]
     by_row = scores.mean(0) - (0 if baseline is None else baseline.mean(0))
     samples = [sample for sample in (by_row, *(run.mean(1) for run in runs)) if len(sample) > 1]
@@ -26,14 +29,14 @@ def estimate(scores: np.ndarray, baseline: np.ndarray | None = None) -> Estimate
     mean, error = by_row.mean(), np.sqrt(variances.sum())
     freedom = max(1, len(by_row) - 1)
     if error:
-        freedom = error**4 / np.sum(
-            variances**2 / [len(sample) - 1 for sample in samples]
-        )  # Welch and Satterthwaite
+        # The Welch-Satterthwaite degrees of freedom.
+        freedom = error**4 / np.sum(variances**2 / [len(sample) - 1 for sample in samples])
     t = stats.t.ppf(0.975, freedom)
     p = 2 * stats.t.sf(abs(mean) / error, freedom) if error else mean == 0 or not samples
     centre, margin = mean, t * error
     if baseline is None:
-        # Wilson's interval, which stays honest near 0 and 100%, for as many rows as would give this error.
+        # Wilson's interval, which stays valid near 0 and 100%. Its sample size is the number of
+        # rows that would give this standard error.
         shrink = t**2 / (mean * (1 - mean) / error**2 if error else len(by_row))
         centre = (mean + shrink / 2) / (1 + shrink)
         margin = np.sqrt(shrink * mean * (1 - mean) + shrink**2 / 4) / (1 + shrink)
@@ -41,9 +44,8 @@ def estimate(scores: np.ndarray, baseline: np.ndarray | None = None) -> Estimate
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted so that the chance of any false finding among them all stays at the nominal level."""
+    """Return Holm-adjusted p-values, which control the family-wise error rate."""
     order = np.argsort(p_values)
-    adjusted = np.maximum.accumulate(np.array(p_values)[order] * np.arange(len(order), 0, -1)).clip(
-        max=1
-    )
+    scaled = np.array(p_values)[order] * np.arange(len(order), 0, -1)
+    adjusted = np.maximum.accumulate(scaled).clip(max=1)
     return adjusted[np.argsort(order)].tolist()

@@ -1,7 +1,8 @@
-"""A lock that dies with its holder, on any shared disk.
+"""A lock that is released when its holder dies, on any shared disk.
 
-flock alone would do, but some Lustre, GPFS and NFS mounts refuse it or confine it to one node. So the holder also
-keeps a lease: a file that it touches, and that others take over once it has lain untouched.
+flock alone would do, but some Lustre, GPFS and NFS mounts refuse it or confine it to one node. So
+the holder also keeps a lease: a file that it touches regularly, and that others may take over once
+it goes stale.
 """
 
 import fcntl
@@ -22,12 +23,19 @@ _LEASE_SECONDS = 30
 
 
 class Lock:
+    """An exclusive lock between processes, held as both an flock and a lease."""
+
     def __init__(self, path: Path) -> None:
         self._path, self._held = path, ExitStack()
-        self._lease = SoftFileLease(_lease_file(path), lease_duration=_LEASE_SECONDS, on_compromise=self._lost)
+        self._lease = SoftFileLease(
+            _lease_file(path), lease_duration=_LEASE_SECONDS, on_compromise=self._lost
+        )
 
     def try_to_take(self) -> bool:
-        """To outwait a holder that died on another node, keep calling this on the same object."""
+        """Take the lock if it is free, and return whether that worked.
+
+        To outwait a holder that died on another node, keep calling this on the same object.
+        """
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack, suppress(Timeout):
             if _flock(stack.enter_context(self._path.open("ab"))):
@@ -55,14 +63,17 @@ def is_held(path: Path) -> bool:
     with suppress(FileNotFoundError):
         if time.time() - _lease_file(path).stat().st_mtime > 2 * _LEASE_SECONDS:
             return False
-        with suppress(Timeout), SoftFileLease(_lease_file(path), lease_duration=_LEASE_SECONDS, blocking=False):
+        with (
+            suppress(Timeout),
+            SoftFileLease(_lease_file(path), lease_duration=_LEASE_SECONDS, blocking=False),
+        ):
             return False  # its holder was on this node, and is gone
         return True
     return False
 
 
 def _flock(file: IO[bytes]) -> bool:
-    """False only if another process is known to hold it."""
+    """Try to flock the file. Return False only if another process is known to hold it."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:

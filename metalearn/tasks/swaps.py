@@ -15,23 +15,23 @@ _ENTAILMENT, _NEUTRAL, _CONTRADICTION = map(
 _TRIES = 20
 
 Slot = tuple[str, str]
-"""The word before, and a word's own shape. Words that share both tend to be of one sort."""
+"""The preceding word, and a word's own shape. Words that share both tend to be interchangeable."""
 
 
 def swapped_facts(examples: Sequence[Example]) -> Iterator[Example]:
-    """One pair of each label for an entailment, so that the new hypothesis alone says nothing of the label.
+    """Yield three new pairs, one of each label, for each entailment with a fact to replace.
 
-    They are cached with the tokens, so a new rule needs a new `NLI.version`.
+    All three share the new hypothesis, so it alone says nothing of the label. They are cached with
+    the tokens, so a new rule needs a new `NLI.version`.
     """
-    counts, in_slot = Counter[str](), defaultdict[Slot, dict[str, str]](dict)
+    counts = Counter[str]()
+    in_slot = defaultdict[Slot, dict[str, str]](dict)
     for premise in dict.fromkeys(example.first for example in examples):
         for word, slot in _words(premise):
             counts[word.casefold()] += 1
             in_slot[slot][word] = premise
-    choices, draws = (
-        {slot: list(words.items()) for slot, words in in_slot.items()},
-        random.Random(0),
-    )
+    choices = {slot: list(words.items()) for slot, words in in_slot.items()}
+    draws = random.Random(0)
 
     for example in (one for one in examples if one.gold == _ENTAILMENT):
         stated, claimed = (
@@ -43,10 +43,11 @@ def swapped_facts(examples: Sequence[Example]) -> Iterator[Example]:
             for word, slot in _words(example.second)
             if word.casefold() in stated and slot in choices
         ]
-        weights = [
-            1 / counts[word.casefold()] for word, _ in facts
-        ]  # a rare word is likelier to carry a fact
-        for word, slot in draws.choices(facts, weights, k=_TRIES) if facts else []:
+        if not facts:
+            continue
+        # A rare word is likelier to carry a fact.
+        weights = [1 / counts[word.casefold()] for word, _ in facts]
+        for word, slot in draws.choices(facts, weights, k=_TRIES):
             other, its_premise = draws.choice(choices[slot])
             if other.casefold() not in stated | claimed:
                 hypothesis = _replace(example.second, word, other)
@@ -70,5 +71,8 @@ def _words(text: str) -> Iterator[tuple[str, Slot]]:
 
 
 def _shape(word: str) -> str:
-    """A number's length, a name, or else the last letter, which hints at the part of speech."""
+    """Return a 0 for each digit of a number, A for a capitalised word, or else the last letter.
+
+    The last letter hints at the part of speech.
+    """
     return "0" * len(word) if word.isdigit() else "A" if word[0].isupper() else word[-1]

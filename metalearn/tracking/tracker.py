@@ -1,4 +1,7 @@
-"""The process that keeps one W&B run: `python -m metalearn.tracking.tracker FOLDER`, until its stdin closes."""
+"""The process that uploads one W&B run.
+
+Run as `python -m metalearn.tracking.tracker FOLDER`, it works until its stdin closes.
+"""
 
 import signal
 import sys
@@ -11,9 +14,8 @@ lazy from metalearn.tracking.upload import Upload
 
 
 def main(folder: Path) -> None:
-    for (
-        number
-    ) in STOP_SIGNALS:  # SLURM signals every process of a job, and the last steps are still to come
+    # SLURM signals every process of a job, and the last steps still have to be uploaded.
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     ended, said = threading.Event(), []
 

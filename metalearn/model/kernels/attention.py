@@ -1,7 +1,7 @@
 """Attention within each sequence of a packed batch.
 
-Every other layer sees the tokens end to end. For attention alone they are moved into bins as wide as the
-longest sequence, several short sequences to a bin, under a block-diagonal mask.
+Every other layer sees the tokens end to end. For attention alone they are moved into bins as wide
+as the longest sequence, several short sequences to a bin, under a block-diagonal mask.
 """
 
 from collections.abc import Callable
@@ -14,12 +14,15 @@ from torch import Tensor, nn
 from metalearn.model.transfer import to_device
 
 Attention = Callable[[Tensor, Tensor, Tensor, nn.Dropout], Tensor]
-"""From each token's query, key and value to its context."""
+"""Takes each token's query, key and value, and returns its context vector."""
 _ALIGNMENT = 8
 
 
 class _Move(torch.autograd.Function):
-    """A rearrangement whose gradient is the reverse one. Autograd would scatter-add, which is far slower."""
+    """Rearranges rows with `there`, and their gradients with its inverse, `back`.
+
+    Autograd's own backward pass would scatter-add, which is far slower.
+    """
 
     @staticmethod
     def forward(
@@ -34,7 +37,7 @@ class _Move(torch.autograd.Function):
 
 
 class _Slots:
-    """Where tokens sit in the bins: converts [token, head x size] to and from [bin, head, slot, size]."""
+    """Converts between packed tokens [token, head x size] and bins [bin, head, slot, size]."""
 
     def __init__(
         self,
@@ -44,17 +47,18 @@ class _Slots:
         heads: int,
         device: torch.device,
     ):
-        count, width = int(bins.max()) + 1, -(-(int(slots.max()) + 1) // _ALIGNMENT) * _ALIGNMENT
+        count = int(bins.max()) + 1
+        width = -(-(int(slots.max()) + 1) // _ALIGNMENT) * _ALIGNMENT
         self.shape = count, heads, width
         places = ((bins[:, None] * heads + np.arange(heads)) * width + slots[:, None]).ravel()
         sources = np.full(count * heads * width, -1)
         sources[places] = np.arange(len(places))
         occupants = np.full((count, width), -1)
         occupants[bins, slots] = sequences
-        self.occupants, self._places, self._sources, self._holes = (
-            to_device(array, device)
-            for array in (occupants, places, sources.clip(min=0), np.flatnonzero(sources < 0))
-        )
+        self.occupants = to_device(occupants, device)
+        self._places = to_device(places, device)
+        self._sources = to_device(sources.clip(min=0), device)
+        self._holes = to_device(np.flatnonzero(sources < 0), device)
 
     def spread(self, tokens: Tensor) -> Tensor:
         size = tokens.shape[-1] // self.shape[1]
@@ -84,11 +88,9 @@ class PackedAttention:
         self._mask = apart.to(dtype) * (torch.finfo(dtype).min / 2)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: nn.Dropout) -> Tensor:
-        query, key, value = (
-            self._queries.spread(query),
-            self._keys.spread(key),
-            self._keys.spread(value),
-        )
+        query = self._queries.spread(query)
+        key = self._keys.spread(key)
+        value = self._keys.spread(value)
         rate = dropout.p if dropout.training else 0.0
         if rate and query.device.type == "cpu":  # torch has no fused CPU kernel with dropout
             scores = torch.add(self._mask, query @ key.mT, alpha=query.shape[-1] ** -0.5)
@@ -101,7 +103,7 @@ class PackedAttention:
 def plan_attention(
     lengths: np.ndarray, heads: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[PackedAttention, PackedAttention]:
-    """Attention from every token, and from each sequence's first token alone."""
+    """Return two attention functions: one for all queries, one for each sequence's first only."""
     bins, offsets, turns = first_fit(lengths, -(-lengths.max() // _ALIGNMENT) * _ALIGNMENT)
     sequences = np.arange(len(lengths))
     owners = np.repeat(sequences, lengths)
@@ -117,7 +119,10 @@ def positions_in_sequence(lengths: np.ndarray) -> np.ndarray:
 
 
 def first_fit(lengths: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each sequence's bin, its offset there, and how many sequences come before it there."""
+    """Pack sequences into bins of `width` tokens by first-fit decreasing.
+
+    Returns each sequence's bin, its offset in the bin, and how many sequences precede it there.
+    """
     bins, offsets, turns, filled, counts = np.zeros((5, len(lengths)), int)
     for sequence in np.argsort(-lengths, kind="stable"):
         chosen = np.argmax(filled + lengths[sequence] <= width)

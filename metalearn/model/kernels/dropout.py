@@ -8,9 +8,9 @@ _LEVELS = 2**16
 
 
 class Dropout(nn.Dropout):
-    """Independent masks, at the rate rounded to 1/65536.
+    """Dropout with faster CPU masks, whose rate is rounded to a multiple of 1/65536.
 
-    torch draws a CPU mask one element at a time; this cuts four elements from each 64-bit word.
+    torch draws a CPU mask one element at a time. This gets four from each random 64-bit word.
     """
 
     def forward(self, input: Tensor) -> Tensor:

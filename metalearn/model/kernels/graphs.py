@@ -1,7 +1,8 @@
 """The packed encoder's forward and backward passes as CUDA graphs.
 
-A few-shot batch keeps a GPU busy for far less time than the host needs to launch its thousand kernels. A graph
-launches them all at once, but only on one shape, so each batch is filled up to one of a few sizes.
+A few-shot batch keeps a GPU busy for far less time than the host needs to launch its thousand
+kernels. A graph launches them all at once, but only for one shape, so each batch is padded to one
+of a few sizes.
 """
 
 import copy
@@ -23,13 +24,16 @@ _SHARE_OF_MEMORY = 0.5  # with more than this in use, a new shape runs without a
 
 
 def bucket(count: int) -> int:
-    """The next of 1 to 8, 10, 12, 14, 16, 20 and so on: under a quarter more."""
+    """Round up to one of 1 to 8, 10, 12, 14, 16, 20 and so on, which adds less than a quarter."""
     step = 2 ** max(0, count.bit_length() - 3)
     return -(-count // step) * step
 
 
 def filled_up(batch: Batch, token: int) -> Batch:
-    """`batch`, followed by sequences that round its length up. Nothing attends to them, and they get no gradient."""
+    """Return `batch` with filler sequences that round its token count up to a bucket size.
+
+    No real token attends to them, and they get no gradient.
+    """
     fillers = len(batch.lengths) // 4 + 1
     missing = _TOKEN_STEP * bucket(-(-(len(batch.ids) + fillers) // _TOKEN_STEP)) - len(batch.ids)
     return replace(
@@ -52,9 +56,12 @@ class _Capture:
 
 
 class GraphedEncoder:
+    """Runs a packed encoder through CUDA graphs, capturing one pair for each new batch shape."""
+
     def __init__(self, encoder: Any) -> None:
         self._encoder, self._weights = encoder, _weights_of(encoder)
-        # Autograd ties each weight to a stream, so capturing has its own weights, over the same memory.
+        # Autograd ties each weight to a stream, so graphs are captured on a twin of the encoder
+        # whose weights share the same memory.
         twins = {
             id(one): nn.Parameter(one.detach(), one.requires_grad) for one in encoder.parameters()
         }
@@ -66,7 +73,7 @@ class GraphedEncoder:
         """All graphs share their memory, so only one pass at a time may use it."""
 
     def __call__(self, batch: Batch, first_only: bool) -> Tensor:
-        """The last layer's states."""
+        """Return the last layer's states, from a graph where one is available."""
         packed = pack_inputs(
             self._encoder, filled_up(batch, padding_token(self._encoder.config)), varlen=True
         )
@@ -86,24 +93,19 @@ class GraphedEncoder:
         return states[: len(batch.lengths if first_only else batch.ids)]
 
     def _capture(self, packed: PackedInputs, first_only: bool) -> _Capture:
-        weights, forward, backward = (
-            _weights_of(self._twin),
-            torch.cuda.CUDAGraph(),
-            torch.cuda.CUDAGraph(),
-        )
+        weights = _weights_of(self._twin)
+        forward, backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         # Only this thread is restricted, because NCCL's watchdog goes on asking about its events.
         options: dict[str, Any] = {
             "pool": self._pool,
             "stream": self._stream,
             "capture_error_mode": "thread_local",
         }
-        with torch.random.fork_rng(
-            [self._encoder.device]
-        ):  # a batch's dropout must not depend on what is captured
+        # Forked so that a batch's dropout does not depend on which shapes have been captured.
+        with torch.random.fork_rng([self._encoder.device]):
             self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(
-                self._stream
-            ):  # libraries set themselves up on first use, which no graph can hold
+            # A warm-up pass: libraries set themselves up on first use, which cannot be captured.
+            with torch.cuda.stream(self._stream):
                 torch.autograd.grad(run_layers(self._twin, packed, first_only)[-1].sum(), weights)
             with torch.cuda.graph(forward, **options):
                 states = run_layers(self._twin, packed, first_only)[-1]

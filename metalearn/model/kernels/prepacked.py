@@ -1,4 +1,4 @@
-"""Scoring in bf16 on a CPU, with each weight matrix laid out once as the kernel wants it, and not at every call."""
+"""Faster bf16 inference on a CPU: weights are reordered for oneDNN once, not at every call."""
 
 from typing import Any
 
@@ -14,19 +14,18 @@ class _PrepackedLinear(nn.Module):
         self._weight = torch.ops.mkldnn._reorder_linear_weight(
             linear.weight.detach(), _USUAL_TOKENS
         )
-        self._bias, self._then, self._form = (
-            linear.bias.detach(),
-            *(("gelu", "none") if gelu else ("none", "")),
-        )
+        self._bias = linear.bias.detach()
+        self._activation = "gelu" if gelu else "none"
+        self._approximation = "none" if gelu else ""
 
     def forward(self, input: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(
-            input, self._weight, self._bias, self._then, [], self._form
+            input, self._weight, self._bias, self._activation, [], self._approximation
         )
 
 
 def prepack(encoder: Any) -> None:
-    """For a BERT-like encoder that will never be trained."""
+    """Replace a BERT-like encoder's linear layers with prepacked ones, which cannot be trained."""
     if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         return
     for layer in encoder.encoder.layer:

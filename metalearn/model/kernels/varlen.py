@@ -1,4 +1,4 @@
-"""Attention on tokens laid end to end, by FlashAttention's kernel for variable lengths. It needs CUDA and bf16."""
+"""Attention over packed tokens with FlashAttention's variable-length kernel (CUDA, bf16)."""
 
 from dataclasses import dataclass
 
@@ -9,13 +9,16 @@ from torch import Tensor, nn
 from metalearn.model.transfer import to_device
 
 _HEAD_ALIGNMENT = 8
-_LENGTH_STEP = 128  # the kernel needs only a bound on the lengths, and a CUDA graph needs one that seldom changes
+# The kernel needs only a bound on the lengths, and a CUDA graph needs one that seldom changes.
+_LENGTH_STEP = 128
 
 
 @dataclass(frozen=True)
 class VarlenAttention:
+    """Attention within each sequence of a packed batch, with no padding and no mask."""
+
     edges: tuple[Tensor, Tensor]
-    """Where each sequence's queries and keys begin, and the last end."""
+    """Cumulative sequence lengths, from 0: those of the queries, and those of the keys."""
     longest: tuple[int, int]
     heads: int
 
@@ -24,9 +27,8 @@ class VarlenAttention:
         by_head = [tokens.unflatten(1, (self.heads, size)) for tokens in (query, key, value)]
         if missing := -size % _HEAD_ALIGNMENT:
             by_head = [nn.functional.pad(tokens, (0, missing)) for tokens in by_head]
-        context = fused_attention(
-            by_head, self.edges, self.longest, dropout.p * dropout.training, size**-0.5
-        )
+        rate = dropout.p if dropout.training else 0.0
+        context = fused_attention(by_head, self.edges, self.longest, rate, size**-0.5)
         return (context[..., :size] if missing else context).flatten(1)
 
 
@@ -37,21 +39,23 @@ def fused_attention(
     dropout: float,
     scale: float,
 ) -> Tensor:
-    """torch's public varlen_attn calls this too, but has no dropout.
+    """Call the FlashAttention kernel directly, because torch's `varlen_attn` has no dropout.
 
-    Its fp32 counterpart, _efficient_attention_forward, drops other weights in the backward pass than in the forward.
+    Its fp32 counterpart, `_efficient_attention_forward`, is unusable: its dropout mask differs
+    between the forward and backward passes.
     """
-    kernel, causal, debug = torch.ops.aten._flash_attention_forward, False, False
+    kernel = torch.ops.aten._flash_attention_forward
+    causal, debug = False, False
     return kernel(*by_head, *edges, *longest, dropout, causal, debug, scale=scale)[0]
 
 
 def plan_varlen(
     lengths: np.ndarray, heads: int, device: torch.device
 ) -> tuple[VarlenAttention, VarlenAttention]:
-    """Attention from every token, and from each sequence's first token alone."""
+    """Return two attention functions: one for all queries, one for each sequence's first only."""
     every, first = (
         to_device(np.cumsum([0, *sizes], dtype=np.int32), device)
-        for sizes in (lengths, 0 * lengths + 1)
+        for sizes in (lengths, np.ones_like(lengths))
     )
     longest = -(-int(lengths.max()) // _LENGTH_STEP) * _LENGTH_STEP
     from_all = VarlenAttention((every, every), (longest, longest), heads)

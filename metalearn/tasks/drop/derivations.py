@@ -1,6 +1,7 @@
 """Every way in which the number-aware heads can reach a question's gold answers.
 
-A window's targets are a table with a row for each derivation, and rows that tell the heads what they choose among.
+A window's targets are a table. It has a row for each derivation, and rows that list what the heads
+choose among: the bounds of the two texts, and the operands.
 """
 
 from collections.abc import Iterator
@@ -23,25 +24,28 @@ WIDTH = 1 + MOST_TERMS + 1
 
 
 class Entry(IntEnum):
-    """A row's first column. Those below BOUNDS are also the choices of the head that picks how to answer."""
+    """The type of a table's row, stored in its first column.
+
+    The values below BOUNDS are also the classes of the head that picks how to answer. Each comment
+    describes the row's other columns.
+    """
 
     PASSAGE_SPAN = 0  # first token, last token
     QUESTION_SPAN = 1  # the same
     TAGS = 2  # first token, last token, which gold span it is a mention of
     COUNT = 3  # the count
-    SUM = (
-        4  # and on, for each of the FORMS: whether the answer is negative, then each operand's slot
-    )
-    ELSEWHERE = SUM + len(FORMS)  # the answer is not in this window
-    BOUNDS = (
-        ELSEWHERE + 1
-    )  # the question's first and last token, then the passage's. It is the first row
-    OPERAND = (
-        BOUNDS + 1
-    )  # its slot among the operands' logits, and its index among the passage's operands
+    # SUM + i is a sum of FORMS[i]: whether the answer is negative, then each operand's slot.
+    SUM = 4
+    ELSEWHERE = SUM + len(FORMS)  # none: the answer is not in this window
+    # Always the first row: the question's first and last token, then the passage's.
+    BOUNDS = ELSEWHERE + 1
+    # Its slot among the operands' logits, and its index among the passage's operands.
+    OPERAND = BOUNDS + 1
 
 
 class Derivations:
+    """Finds the derivations of one question's gold answers, and lists them for any window."""
+
     def __init__(self, example: Example, whole: Tokens, language: str | None) -> None:
         self.values = operands(example.first, example.second, language)
         numbers = find_numbers(example.second, language)
@@ -68,6 +72,7 @@ class Derivations:
             self._spans.append(found)
 
     def table(self, window: Tokens) -> np.ndarray:
+        """Return the window's targets: one row of WIDTH integers for each `Entry`."""
         slots = self._slots(window)
         derivations = sorted({*self._sums(slots), *self._single_spans(window)}) + self._tags(window)
         rows = [
@@ -78,7 +83,10 @@ class Derivations:
         return np.array([row + (0,) * (WIDTH - len(row)) for row in rows], np.int32)
 
     def _slots(self, window: Tokens) -> dict[int, int]:
-        """By operand, where its logits are: the constants have the first, and then each token has two."""
+        """Map the index of each operand in the window to its slot among the operands' logits.
+
+        The constants have the first slots, and then each token has two.
+        """
         slots = {index: index for index in range(len(CONSTANTS))}
         tokens = window.places.searchsorted(self._number_places).clip(max=len(window.places) - 1)
         ranks = np.arange(len(tokens)) - self._number_places.searchsorted(self._number_places)
@@ -106,7 +114,10 @@ class Derivations:
                 yield Entry.PASSAGE_SPAN if part == PASSAGE else Entry.QUESTION_SPAN, *tokens
 
     def _tags(self, window: Tokens) -> list[tuple[int, ...]]:
-        """For the first answer of several spans that the window holds whole. Of mentions that overlap, the longest."""
+        """Return the TAGS rows of the first multi-span answer whose spans are all in the window.
+
+        Where mentions overlap, the longest is kept.
+        """
         for texts in (texts for texts in self._spans if 1 < len(texts) <= MOST_SPANS):
             held = [
                 (*tokens, which)

@@ -1,4 +1,4 @@
-"""What the two DROP kinds share: their files, their account of each question, and their scores."""
+"""What the two DROP task kinds share: reading, encoding, prediction records and scoring."""
 
 from abc import abstractmethod
 from collections import Counter
@@ -30,17 +30,19 @@ _ONLY_FOR_DECODING = ("question", "passage", "language")
 
 @dataclass(frozen=True)
 class Derived:
-    """What a model's heads can make of one question's gold answers."""
+    """The training targets for one question, and the answers that they lead to."""
 
     targets: list[np.ndarray]
-    """For each window."""
+    """One array for each window."""
     answers: Iterable[list[str]]
-    """What the model would say, were it to choose each of the derivations in its windows."""
+    """The answer that each derivation in the windows would give, if the model chose it."""
     in_whole: bool
     """Whether there is a derivation before the passage is cut into windows."""
 
 
 class DropKind(TaskKind):
+    """Base class of the DROP task kinds. A subclass decides how answers become targets."""
+
     version, metric, length_setting = 2, "f1", "drop_max_length"
     classes, has_passages = ANSWER_TYPES, True
 
@@ -61,7 +63,9 @@ class DropKind(TaskKind):
         self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths, language: str | None
     ) -> Encoded:
         windows, targets, notes = [], [], {}
-        rows, classes, keys = list[int](), list[int](), list[tuple[int, int]]()
+        rows: list[int] = []
+        classes: list[int] = []
+        keys: list[tuple[int, int]] = []
         for example, whole in zip(examples, tokenise(examples, tokenizer), strict=True):
             own = whole.windows(lengths.drop_max_length, lengths.qa_overlap)
             derived = self.derive(example, whole, own, language)
@@ -108,7 +112,10 @@ class DropKind(TaskKind):
         return "; ".join(_texts(texts))
 
     def judge(self, prediction: Any, gold: Any, language: str | None) -> dict[str, float]:
-        """`em` and `f1` are the official metric's in English, and the language-aware one's elsewhere."""
+        """Score one prediction with both metrics.
+
+        `em` and `f1` repeat the official metric in English, and the language-aware one elsewhere.
+        """
         both = {
             name: (0.0, 0.0) if prediction is None else metric(_texts(prediction), gold, language)
             for name, metric in _METRICS.items()
@@ -121,7 +128,10 @@ class DropKind(TaskKind):
         return {key: named[f"{default_metric(language)}_{key}"] for key in ("em", "f1")} | named
 
     def scores(self, records: Iterable[dict[str, Any]], language: str | None) -> dict[str, Any]:
-        """Also the share of answers that the model can express, and all of it again for each type of answer."""
+        """Return mean scores and error counts, overall and for each type of answer.
+
+        `expressible` is the share of gold answers that the model's heads can produce exactly.
+        """
         totals = {name: Counter[str]() for name in ("all", *ANSWER_TYPES)}
         errors = {name: Counter[str]() for name in totals}
         for record in records:
@@ -130,9 +140,8 @@ class DropKind(TaskKind):
                 judged["expressible"] = record["reach"] == "exact"
             for name in ("all", record["gold"][0]["type"]):
                 totals[name].update({"n": 1, **judged})
-                errors[name].update(
-                    [] if judged["em"] else [_error(record, judged["f1"], language)]
-                )
+                if not judged["em"]:
+                    errors[name][_error(record, judged["f1"], language)] += 1
         scores = {
             name: self.in_percent(total)
             | {"errors": {key: errors[name][key] for key in ERRORS if errors[name][key]}}
@@ -158,6 +167,7 @@ def _texts(prediction: Any) -> list[str]:
 
 
 def _reach(derived: Derived, gold: Any, language: str | None) -> str:
+    """Return how near the derivations get to the gold: exact, partial, cut off or none."""
     reach = "cut off" if derived.in_whole else "none"
     for texts in derived.answers:
         exact, _ = _METRICS[default_metric(language)](texts, gold, language)
@@ -168,6 +178,7 @@ def _reach(derived: Derived, gold: Any, language: str | None) -> str:
 
 
 def _error(record: dict[str, Any], f1: float, language: str | None) -> str:
+    """Return which of the ERRORS describes a prediction that is not an exact match."""
     reach = record.get("reach", "exact")
     if reach in ("cut off", "none"):
         return "cut off" if reach == "cut off" else "out of reach"

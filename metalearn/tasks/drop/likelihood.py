@@ -1,4 +1,4 @@
-"""The number-aware model's distribution over derivations: their marginal likelihood, and the best one.
+"""The number-aware model's marginal likelihood of an answer, and its best derivation.
 
 p(answer) = sum over its derivations d of p(d's way of answering) p(d | that way)
 """
@@ -21,8 +21,12 @@ _UNTAGGED = 5.0  # the fixed logit of no tag, so that a new head starts by taggi
 
 
 def log_likelihood(logits: Tensor, table: Tensor) -> Tensor:
-    """`table` is [window, row, column], with -1 in the rows that only fill it up."""
-    heads, (what, *columns) = ReasoningLogits.split(logits.double()), table.unbind(-1)
+    """Return each window's log-probability of the gold answer, summed over its derivations.
+
+    `table` is [window, row, column], with -1 in its padding rows.
+    """
+    heads = ReasoningLogits.split(logits.double())
+    what, *columns = table.unbind(-1)
     regions = _regions(heads, table)
 
     def of(values: Tensor, column: int) -> Tensor:
@@ -35,14 +39,16 @@ def log_likelihood(logits: Tensor, table: Tensor) -> Tensor:
         )
         given_way = torch.where(what == way, of(starts, 0) + of(ends, 1), given_way)
     given_way = torch.where(what == Entry.COUNT, of(heads.count.log_softmax(-1), 0), given_way)
-    operands, negative = _operand_logits(heads, table), of(heads.negative.log_softmax(-1), 0)
+    operands = _operand_logits(heads, table)
+    negative = of(heads.negative.log_softmax(-1), 0)
     for form, roles in enumerate(_ROLES, start=Entry.SUM):
         chosen = sum(of(heads.operands[..., role], 1 + term) for term, role in enumerate(roles))
         given_way = torch.where(
             what == form, negative + chosen - _normaliser(operands, roles)[:, None], given_way
         )
 
-    ways, tagged = heads.way.log_softmax(-1), what == Entry.TAGS
+    ways = heads.way.log_softmax(-1)
+    tagged = what == Entry.TAGS
     each = ways.gather(1, what.clamp(0, Entry.ELSEWHERE)) + given_way
     each = each.masked_fill((what < 0) | (what > Entry.ELSEWHERE) | tagged, _NEVER)
     tagging = (ways[:, Entry.TAGS] + _all_taggings(heads, table, regions)).masked_fill(
@@ -52,14 +58,17 @@ def log_likelihood(logits: Tensor, table: Tensor) -> Tensor:
 
 
 def best_derivation(logits: Tensor, table: Tensor) -> Tensor:
-    """For each window: the likeliest way's log-probability, that way, and then its choices, filled up with -1.
+    """Return each window's best derivation as [log-probability of its way, way, *choices].
 
-    Spans are pairs of tokens. A sum is whether it is negative, then its operands' indexes.
+    The choices are padded with -1. A span is its first and last token. A sum is whether it is
+    negative, then its operands' indexes.
     """
     heads = ReasoningLogits.split(logits)
-    regions, bounds = _regions(heads, table), table[:, 0, 1:].unbind(-1)
+    regions = _regions(heads, table)
+    bounds = table[:, 0, 1:].unbind(-1)
     operands = pad(_operand_logits(heads, table), (0, 0, 0, MOST_TERMS), value=_NEVER)
-    indexes, negative = pad(table[..., 2], (0, MOST_TERMS)), heads.negative.argmax(-1, keepdim=True)
+    indexes = pad(table[..., 2], (0, MOST_TERMS))
+    negative = heads.negative.argmax(-1, keepdim=True)
     choices = [
         torch.stack(best_span(heads.passage, *bounds[2:])[:2], 1),
         torch.stack(best_span(heads.question, *bounds[:2])[:2], 1),
@@ -84,7 +93,7 @@ def best_derivation(logits: Tensor, table: Tensor) -> Tensor:
 
 
 def _regions(heads: ReasoningLogits, table: Tensor) -> dict[Entry, Tensor]:
-    """The tokens that each way may take."""
+    """Return a mask of the tokens that each way of answering may select."""
     places = torch.arange(heads.passage.shape[1], device=table.device)
     question, passage = (
         (places >= table[:, :1, at]) & (places <= table[:, :1, at + 1]) for at in (1, 3)
@@ -97,15 +106,16 @@ def _regions(heads: ReasoningLogits, table: Tensor) -> dict[Entry, Tensor]:
 
 
 def _operand_logits(heads: ReasoningLogits, table: Tensor) -> Tensor:
-    """[window, row, role], for the rows that are operands."""
+    """Return logits of shape [window, row, role], masked in the rows that are not operands."""
     slots = table[..., 1:2].clamp(0, heads.operands.shape[1] - 1).expand(-1, -1, 2)
     return heads.operands.gather(1, slots).masked_fill(table[..., :1] != Entry.OPERAND, _NEVER)
 
 
 def _normaliser(operands: Tensor, roles: list[int]) -> Tensor:
-    """The log of exp(the terms' logits), added up over every choice of different operands for the roles."""
+    """Return the log-sum-exp of the scores of all choices of distinct operands for the roles."""
     peak = operands.detach().amax((1, 2))
-    weights, total = (operands - peak[:, None, None]).exp(), torch.zeros_like(peak)
+    weights = (operands - peak[:, None, None]).exp()
+    total = torch.zeros_like(peak)
     for order in sorted(set(itertools.permutations(roles))):
         before = torch.ones_like(weights[..., 0])
         for role in order:
@@ -116,7 +126,10 @@ def _normaliser(operands: Tensor, roles: list[int]) -> Tensor:
 
 
 def _best_terms(operands: Tensor, roles: list[int]) -> Tensor:
-    """The rows of the best different operands for the roles. Each is among the three best for its own role."""
+    """Return the table rows of the best distinct operands for the roles.
+
+    Each must be among the three best for its own role, so only those are tried.
+    """
     logits, rows = operands.topk(MOST_TERMS, dim=1)
     ranks = torch.cartesian_prod(*[torch.arange(MOST_TERMS, device=rows.device)] * len(roles)).view(
         -1, len(roles)
@@ -130,9 +143,10 @@ def _best_terms(operands: Tensor, roles: list[int]) -> Tensor:
 
 
 def _all_taggings(heads: ReasoningLogits, table: Tensor, regions: dict[Entry, Tensor]) -> Tensor:
-    """The log-probability that at least one mention of each gold span is tagged, and nothing else is.
+    """Return the log-probability of tagging one or more mentions of each gold span, and no more.
 
-    Mentions do not overlap, so against tagging nothing, each span's odds are prod(1 + a mention's odds) - 1.
+    Mentions do not overlap, so relative to tagging nothing, each span's odds are prod(1 + a
+    mention's odds) - 1.
     """
     odds = (heads.tags - _UNTAGGED).masked_fill(~regions[Entry.TAGS][..., None], -50)
     nothing = -pad(odds, (0, 1)).logsumexp(-1).sum(1)
@@ -144,16 +158,14 @@ def _all_taggings(heads: ReasoningLogits, table: Tensor, regions: dict[Entry, Te
         * tagged
     )
     empty = mentions.new_zeros(len(table), MOST_SPANS)
-    totals, held = (
-        empty.scatter_add(1, which, mentions),
-        empty.scatter_add(1, which, tagged.double()) > 0,
-    )
+    totals = empty.scatter_add(1, which, mentions)
+    held = empty.scatter_add(1, which, tagged.double()) > 0
     totals = torch.where(held, totals.clamp(min=1e-150), 1.0)
     return nothing + ((totals + (-(-totals).expm1()).log()) * held).sum(1)
 
 
 def _tagged_spans(heads: ReasoningLogits, regions: dict[Entry, Tensor]) -> Tensor:
-    """The first and last token of the first few tagged spans."""
+    """Return the first and last token of up to MOST_SPANS tagged spans, padded with -1."""
     tags = pad(heads.tags, (0, 1), value=_UNTAGGED).argmax(-1)
     tagged = (tags < 2) & regions[Entry.TAGS]
     starts = tagged & ((tags == 0) | ~pad(tagged, (1, -1)))

@@ -1,4 +1,4 @@
-"""Where a gold answer stands in a text."""
+"""Finding where a gold answer occurs in a text."""
 
 import re
 from collections.abc import Callable
@@ -15,7 +15,10 @@ _EDGES = " \t\r\n.,;:!?\"'“”„«»。，、،"
 
 
 def mentions(phrase: str, text: str) -> list[Span]:
-    """In any letter case. As whole words if it stands so anywhere, and never as part of a longer number."""
+    """Return every occurrence of `phrase` in `text`, ignoring letter case.
+
+    If any occurrences are whole words, only those count. Part of a longer number never counts.
+    """
     words = re.split(r"[\s\u200c-]+", phrase.strip(_EDGES))
     if not any(words) or words[0].lower() not in text.lower():
         return []
@@ -31,7 +34,10 @@ def mentions(phrase: str, text: str) -> list[Span]:
 
 
 def answer_mentions(answer: Answer, text: str, language: str | None) -> list[list[Span]]:
-    """The places of each of the answer's texts. A number is found by its value, and a date in either order."""
+    """Return the occurrences in `text` of each of the answer's texts.
+
+    A number is matched by its value, and a date with either its day or its month first.
+    """
     first = answer["texts"][0]
     if answer["type"] == "number" and PLAIN_NUMBER.fullmatch(first):
         numbers, unit = find_numbers(text, language, False), answer.get("unit", 1)

@@ -35,7 +35,7 @@ def official(prediction: Sequence[str], answers: Sequence[Answer]) -> Match:
 def language_aware(
     prediction: Sequence[str], answers: Sequence[Answer], language: str | None
 ) -> Match:
-    """Numbers are compared by value, as the language writes them, and Chinese by character."""
+    """Score with numbers compared by value, in the language's format, and Chinese by character."""
 
     def tokens(answer: Answer) -> tuple[list[Tokens], list[Tokens]]:
         texts, numeric = answer["texts"], answer["type"] == "number"
@@ -43,7 +43,8 @@ def language_aware(
         predicted = [_aware_tokens(text, language, numeric, unit) for text in prediction]
         if not (numeric and PLAIN_NUMBER.fullmatch(texts[0])):
             return predicted, [_aware_tokens(text, language, numeric, unit) for text in texts]
-        # A gold number has a decimal point in every language, and so has a prediction that repeats it.
+        # A gold number uses a decimal point in every language, and so does a prediction that
+        # repeats it.
         gold: list[Tokens] = [(plain(Decimal(texts[0])),)]
         return gold if [text.strip() for text in prediction] == texts else predicted, gold
 
@@ -63,8 +64,12 @@ def official_tokens(text: str) -> Tokens:
 
 
 def _aware_tokens(text: str, language: str | None, numeric: bool, unit: int) -> Tokens:
-    """Number words count as numbers only in the answer to a numeric question: names are full of them."""
-    tokens, place, base = [], 0, conventions(language).language if language else None
+    """Split an answer into normalised words and numbers.
+
+    Number words count as numbers only if the gold is numeric, because names are full of them.
+    """
+    tokens, place = [], 0
+    base = conventions(language).language if language else None
 
     def words(part: str) -> list[str]:
         found = answer_tokens(re.sub("[-‐–—'’]" if base == "fr" else "[-‐–—]", " ", part), language)
@@ -81,7 +86,7 @@ def _best(matches: list[Match]) -> Match:
 
 
 def compare(predicted: list[Tokens], gold: list[Tokens]) -> Match:
-    """F1 pairs the spans off as well as it can, and a span without a partner scores 0."""
+    """Return exact match and F1 under the best pairing of spans. An unpaired span scores 0."""
     scores = np.array([[_f1(set(ours), set(theirs)) for ours in predicted] for theirs in gold])
     if min(scores.shape) > 1:
         total = scores[linear_sum_assignment(scores, maximize=True)].sum()

@@ -17,6 +17,8 @@ lazy from metalearn.tasks.drop.likelihood import best_derivation, log_likelihood
 
 
 class NumberAwareDrop(DropKind):
+    """The `drop` task kind, trained on the marginal likelihood of an answer's derivations."""
+
     name, head = "drop", "reasoning"
 
     def derive(
@@ -77,7 +79,7 @@ def _answer(
     passage: str,
     values: tuple[Decimal, ...],
 ) -> tuple[list[str], str]:
-    """The answer's texts, and its derivation in words."""
+    """Return the texts that a derivation gives, and a description of the derivation."""
     if way == Entry.COUNT:
         return [str(choices[0])], f"a count of {choices[0]}"
     if way >= Entry.SUM:
@@ -92,13 +94,12 @@ def _answer(
         Entry.PASSAGE_SPAN: "a span of the passage",
         Entry.QUESTION_SPAN: "a span of the question",
     }
-    return list({text.casefold(): text for text in texts}.values()), names.get(
-        Entry(way), "tagged spans"
-    )
+    distinct = list({text.casefold(): text for text in texts}.values())
+    return distinct, names.get(Entry(way), "tagged spans")
 
 
 def _gold_choices(table: np.ndarray) -> Iterator[tuple[int, list[int]]]:
-    """A window's derivations, in the form that the model's own choices have."""
+    """Yield a window's gold derivations as (way, choices), the form of a model's predictions."""
     index_of = dict(table[table[:, 0] == Entry.OPERAND, 1:3].tolist())
     tagged = {
         which: (first, last)
@@ -108,12 +109,7 @@ def _gold_choices(table: np.ndarray) -> Iterator[tuple[int, list[int]]]:
         yield Entry.TAGS, [token for span in tagged.values() for token in span]
     for way, *columns in table.tolist():
         if Entry.SUM <= way < Entry.ELSEWHERE:
-            yield (
-                way,
-                [
-                    columns[0],
-                    *(index_of[slot] for slot in columns[1 : 1 + len(FORMS[way - Entry.SUM])]),
-                ],
-            )
+            slots = columns[1 : 1 + len(FORMS[way - Entry.SUM])]
+            yield way, [columns[0], *(index_of[slot] for slot in slots)]
         elif way in (Entry.PASSAGE_SPAN, Entry.QUESTION_SPAN, Entry.COUNT):
             yield way, columns[:2]

@@ -17,6 +17,8 @@ PLAIN_NUMBER = re.compile(r"-?([0-9]{1,24}\.?|[0-9]{0,24}\.[0-9]{1,24})")
 
 
 class Answer(TypedDict):
+    """One accepted answer to a question. Its `type` is one of ANSWER_TYPES."""
+
     type: str
     texts: list[str]
     """Several only for `spans`. A date is day, month and year in one text."""
@@ -68,14 +70,12 @@ _SCHEMA = Schema(
 def read_questions(
     path: Path, options: ReadOptions, language: str | None, with_gold: bool
 ) -> Iterator[Example]:
-    """An example's gold is its list of accepted answers. Only a question with none is skipped."""
+    """Yield examples whose gold is a list of accepted answers. One with none is marked to skip."""
     table = TableReader(path, _SCHEMA if with_gold else _SCHEMA.requiring(_FIELDS[:2]), options)
     places: dict[str, int] = {}
     for place, record in table:
-        question, passage = (
-            table.text(place, record.get("question")).strip(),
-            table.text(place, record.get("passage")),
-        )
+        question = table.text(place, record.get("question")).strip()
+        passage = table.text(place, record.get("passage"))
         notes = {
             key: table.text(place, record[key])
             for key in ("id", "passage_id")
@@ -109,7 +109,7 @@ def _answer(stated: Any) -> Answer | None:
     if not isinstance(stated, dict):
         is_number = PLAIN_NUMBER.fullmatch(str(stated).strip())
         stated = {"number": stated} if is_number else {"spans": stated}
-    # An answer that is both counts as the first of these, as in the official scorer.
+    # As in the official scorer, a number comes before spans, and spans before a date.
     if stated.get("number") not in (None, ""):
         return {"type": "number", "texts": [_text(stated["number"]).strip()]}
     if spans := stated.get("spans"):

@@ -14,6 +14,8 @@ from metalearn.tasks.qa.windows import PASSAGE, Tokens, best_windows, span_text
 
 
 class SpanOnlyDrop(DropKind, SpanKind):
+    """The `drop-span` task kind, which answers every question with one span of the passage."""
+
     name = "drop-span"
 
     def derive(
@@ -45,13 +47,16 @@ class SpanOnlyDrop(DropKind, SpanKind):
 
 
 def answer_span(example: Example, language: str | None) -> Span | None:
-    """The first mention of the first gold text that the passage holds. Of several spans, that is only one."""
+    """Return the first mention of the first gold text that occurs in the passage.
+
+    For an answer of several spans, this is only one of them.
+    """
     mentioned = (answer_mentions(answer, example.second, language) for answer in example.gold or [])
     return next((spans[0] for texts in mentioned for spans in texts if spans), None)
 
 
 def as_squad(examples: Iterable[Example], language: str | None) -> dict[str, Any]:
-    """SQuAD 2's options. A question that no span answers stays in it, marked impossible."""
+    """Convert to SQuAD 2's layout. A question that no span answers is kept, marked impossible."""
     passages: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for example in examples:
         notes, span = example.notes or {}, answer_span(example, language)

@@ -1,7 +1,7 @@
 """Signed sums over a passage's numbers.
 
-The terms decide only a sum's size, so that a model need not know which of two numbers is the larger. Its sign is
-chosen apart.
+The terms decide only a sum's absolute value, so that a model need not know which of two numbers is
+the larger. The sign is chosen separately.
 """
 
 import functools
@@ -15,7 +15,7 @@ from metalearn.tasks.numbers import asked_unit, find_numbers, plain
 CONSTANTS = (Decimal(1), Decimal(100))
 MOST_TERMS = 3
 FORMS = ((1,), (1, 1), (1, -1), (1, 1, 1), (1, 1, -1))
-"""Every pattern of signs, up to their order and a change of all of them."""
+"""Every pattern of signs, ignoring their order and a flip of all of them."""
 Sum = tuple[int, ...]
 """The index of its form, and then of each operand."""
 
@@ -27,13 +27,14 @@ def operands(question: str, passage: str, language: str | None) -> tuple[Decimal
 
 
 def sums_of_size(size: Decimal, values: tuple[Decimal, ...]) -> list[Sum]:
-    """Every sum that comes to `size` or its negative, each once."""
+    """Return every sum of `values` that equals `size` or its negative, each once."""
     totals, differences = _pairs(values)
     found: list[Sum] = [(2, *pair) for pair in differences.get(abs(size), ())]
     for total in {size, -size}:
         found += [(1, *pair) for pair in totals.get(total, ())]
         for last, value in enumerate(values):
-            found += [(0, last)] * (value == total)
+            if value == total:
+                found.append((0, last))
             found += [(3, *pair, last) for pair in totals.get(total - value, ()) if pair[1] < last]
             found += [
                 (4, *pair, last) for pair in totals.get(total + value, ()) if last not in pair
@@ -42,7 +43,7 @@ def sums_of_size(size: Decimal, values: tuple[Decimal, ...]) -> list[Sum]:
 
 
 def work_out(terms: Sequence[int], negative: bool, values: tuple[Decimal, ...]) -> tuple[str, str]:
-    """A `Sum`'s answer, and how it is reached."""
+    """Return a `Sum`'s result, and the calculation as text, like `7 - 3 = 4`."""
     form, *chosen = terms
     parts = [sign * values[index] for index, sign in sorted(zip(chosen, FORMS[form], strict=True))]
     if (sum(parts) < 0) != negative:
@@ -56,10 +57,8 @@ def work_out(terms: Sequence[int], negative: bool, values: tuple[Decimal, ...]) 
 @functools.lru_cache(maxsize=4)  # a passage's questions come together
 def _pairs(values: tuple[Decimal, ...]) -> tuple[dict[Decimal, list[Sum]], ...]:
     """The pairs of operands by their total, and by their difference."""
-    totals, differences = (
-        defaultdict[Decimal, list[Sum]](list),
-        defaultdict[Decimal, list[Sum]](list),
-    )
+    totals = defaultdict[Decimal, list[Sum]](list)
+    differences = defaultdict[Decimal, list[Sum]](list)
     for (first, a), (second, b) in itertools.combinations(enumerate(values), 2):
         totals[a + b].append((first, second))
         differences[abs(a - b)].append((first, second))

@@ -18,6 +18,8 @@ _TAKEN = "\0"
 
 @dataclass(frozen=True)
 class Number:
+    """A number in a text: its character offsets and its value."""
+
     start: int
     end: int
     value: Decimal
@@ -25,18 +27,25 @@ class Number:
     """Whether digits are followed by a scale word, which `value` includes."""
 
     def in_unit(self, unit: int) -> Decimal:
-        """For a question that asks "how many million". A small bare number is taken to be in that unit already."""
+        """Return the value as a multiple of `unit`, for questions like "how many million".
+
+        A small number with no scale word is taken to be in that unit already.
+        """
         return self.value / unit if self.scaled or abs(self.value) * 10 >= unit else self.value
 
 
 @functools.lru_cache(maxsize=256)  # a passage has many questions
 def find_numbers(text: str, language: str | None, words: bool = True) -> tuple[Number, ...]:
-    """In order of place. Ordinal words are left out, and outside English a lone "one", which is also an article."""
+    """Return the numbers in `text` in order, including spelled-out ones if `words` is set.
+
+    Ordinal words are left out. So is a lone "one" outside English, where it is also an article.
+    """
     rules = conventions(language)
     text = _NOT_ASCII.sub(lambda digit: str(unicodedata.decimal(digit[0])), text).translate(
         rules.marks
     )
-    numbers, rest = list(_in_digits(text, rules)), list(text)
+    numbers = list(_in_digits(text, rules))
+    rest = list(text)
     for number in numbers:
         rest[number.start : number.end] = _TAKEN * (number.end - number.start)
     if words:
@@ -46,7 +55,10 @@ def find_numbers(text: str, language: str | None, words: bool = True) -> tuple[N
 
 
 def asked_unit(question: str, language: str | None) -> int:
-    """1,000,000 for "How many million ...", and 1 if every scale word is part of a quantity, like "5 million"."""
+    """Return the unit that a question asks for, like 1,000,000 for "How many million ...".
+
+    It is 1 if there is no scale word, or if each is part of a quantity like "5 million".
+    """
     rules, numbers = conventions(language), find_numbers(question, language)
     for match in rules.asked_scale.finditer(question):
         if not any(number.start < match.start("scale") < number.end for number in numbers):
@@ -55,7 +67,7 @@ def asked_unit(question: str, language: str | None) -> int:
 
 
 def plain(value: Decimal) -> str:
-    """As DROP writes a number: ASCII digits, a point, and no exponent or trailing zero."""
+    """Format a number as DROP does: ASCII digits, a point, and no exponent or trailing zero."""
     return f"{value.normalize() + 0:f}"
 
 

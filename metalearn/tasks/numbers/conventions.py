@@ -22,10 +22,12 @@ _JOINERS = {"zh": "", "fa": " و "}
 
 @dataclass(frozen=True)
 class Conventions:
+    """One language's separators and scale words, and the patterns that find its numbers."""
+
     language: str
     locale: Locale
     marks: dict[int, str]
-    """Arabic-script marks as the locale's own. One character for one, so that no place moves."""
+    """Maps Arabic-script separators to the locale's, one character for one, so offsets hold."""
     scales: dict[str, int]
     joiner: str | None
     """What stands between the parts of a quantity that has several scale words."""
@@ -38,12 +40,13 @@ class Conventions:
 
 @functools.cache
 def conventions(language: str | None) -> Conventions:
-    """No language, or one that CLDR lacks, is read as English."""
+    """Return a language's conventions, or English ones for None or a language that CLDR lacks."""
     try:
         locale = Locale.parse((language or "en").replace("-", "_"))
     except ValueError, UnknownLocaleError:
         locale = Locale("en")
-    point, group, scales = get_decimal_symbol(locale), get_group_symbol(locale), _scales(locale)
+    point, group = get_decimal_symbol(locale), get_group_symbol(locale)
+    scales = _scales(locale)
     scale = (
         "|".join(word.replace(" ", r"\s") for word in sorted(scales, key=len, reverse=True))
         or "(?!)"
@@ -52,10 +55,19 @@ def conventions(language: str | None) -> Conventions:
         after = f"(?!(?<=千)[{_KILO_MEASURES}])"
         asked = f"(?:多少|几|幾|以|[(（:：])(?P<scale>{scale}){after}"
     else:
-        after, asked = r"\b", rf"(?<!\ba )\b(?P<scale>{scale})(?:s|es?)?\b"
-    space = "[\u00a0\u202f\u2009’" + " " * group.isspace() + "]"
-    whole = rf"\d{{1,3}}(?:{space}\d{{3}})+(?!\d)|\d+" + r"|(?<![\w.])\.\d+" * (point == ".")
-    digits = rf"(?P<minus>(?<![^\s(])(?<!\d\s)[-−])?(?P<digits>(?:{whole})(?:[.,]\d+)*)(?:\s?(?P<scale>{scale}){after})?"
+        after = r"\b"
+        asked = rf"(?<!\ba )\b(?P<scale>{scale})(?:s|es?)?\b"
+    spaces = "\u00a0\u202f\u2009’"
+    if group.isspace():
+        spaces += " "
+    whole = rf"\d{{1,3}}(?:[{spaces}]\d{{3}})+(?!\d)|\d+"
+    if point == ".":
+        whole += r"|(?<![\w.])\.\d+"
+    digits = (
+        r"(?P<minus>(?<![^\s(])(?<!\d\s)[-−])?"
+        rf"(?P<digits>(?:{whole})(?:[.,]\d+)*)"
+        rf"(?:\s?(?P<scale>{scale}){after})?"
+    )
     marks = {ord("٫"): point, ord("٬"): group}
     patterns = (re.compile(pattern, re.IGNORECASE) for pattern in (digits, asked))
     return Conventions(
@@ -64,7 +76,10 @@ def conventions(language: str | None) -> Conventions:
 
 
 def _scales(locale: Locale) -> dict[str, int]:
-    """From patterns like `0 Millionen` and `0 Mio.`. The shortest abbreviations, like `0 M`, mean too many things."""
+    """Map scale words to their values, from CLDR patterns like `0 Millionen` and `0 Mio.`.
+
+    The shortest abbreviations, like `0 M`, are too ambiguous and are left out.
+    """
     scales = dict(_CHINESE_SCALES) if locale.language == "zh" else {}
     for form, shortest in (("long", 1), ("short", 3)):
         for patterns in locale.compact_decimal_formats[form].values():

@@ -65,9 +65,14 @@ def _chinese(text: str) -> Iterator[Found]:
 
 
 def _from_spellings(text: str, rules: Conventions) -> Iterator[Found]:
-    """Groups below a thousand, as CLDR spells them, each with a smaller scale word than the one before."""
+    """Yield spelled-out numbers, using CLDR's spellings of 0 to 999.
+
+    A number is a run of such groups, each with a smaller scale word than the one before.
+    """
     values, group = _spellings(rules.language)
-    text, place = text.translate(_ARABIC_LETTERS) if rules.language == "fa" else text, 0
+    if rules.language == "fa":
+        text = text.translate(_ARABIC_LETTERS)
+    place = 0
     joiner = rules.joiner or " "
     scale = "|".join(map(re.escape, sorted(rules.scales, key=len, reverse=True))) or "(?!)"
     part = re.compile(

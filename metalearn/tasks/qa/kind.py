@@ -1,3 +1,5 @@
+"""The task kind for extractive question answering."""
+
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,8 @@ from metalearn.tasks.qa.windows import PASSAGE, best_windows, tokenise, window_a
 
 
 class QA(SpanKind):
+    """The `qa` task kind: SQuAD-style questions, which may be unanswerable."""
+
     name, version, metric, length_setting = "qa", 2, "f1", "qa_max_length"
     classes = ("answerable", "unanswerable")
 
@@ -41,12 +45,17 @@ class QA(SpanKind):
     def decode(
         self, outputs: np.ndarray, store: TokenStore, abstain: bool | None = None
     ) -> list[dict[str, Any]]:
-        """An empty answer is allowed with `abstain`: by default, if the split has unanswerable questions."""
+        """Return one prediction record for each question.
+
+        `abstain` allows an empty answer. By default it is on if the split has unanswerable
+        questions.
+        """
         notes, records = store.notes(), []
         if abstain is None:
             abstain = any(note.get("gold") == [] for note in notes.values())
         for best, windows in best_windows(outputs[:, 2], store):
-            # A window without the answer rightly says so. The one that least says so speaks for the passage.
+            # Windows that miss the answer rightly score "no answer" high, so the passage takes the
+            # lowest of those scores.
             abstains = abstain and outputs[windows, 3].min() > outputs[best, 2]
             row = int(store.rows[best])
             shown = {key: value for key, value in notes[row].items() if key != "passage"}

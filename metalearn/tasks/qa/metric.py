@@ -5,15 +5,18 @@ import string
 import unicodedata
 from collections import Counter
 
-UNSPACED = re.compile(
-    r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]"
-)  # Thai, kana and Chinese characters
-# The Arabic forms of two Persian letters, other digits, and the half-space: typists mix them all freely.
+# Thai, kana and Chinese characters, which are written without spaces.
+UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")
+# Persian typists freely mix in the Arabic forms of two letters, other digits, and the half-space.
 _PERSIAN = str.maketrans("يك۰۱۲۳۴۵۶۷۸۹٠١٢٣٤٥٦٧٨٩\u200c", "یک" + string.digits * 2 + " ")
 
 
 def answer_tokens(text: str, language: str | None) -> list[str]:
-    """English, or no language, follows SQuAD's rules. Others lose all punctuation and keep their articles."""
+    """Normalise an answer and split it into tokens.
+
+    English, or no language, follows SQuAD's rules. Other languages lose all punctuation and keep
+    their articles.
+    """
     text = text.lower().translate(dict.fromkeys(map(ord, string.punctuation)))
     if language in (None, "en"):
         return re.sub(r"\b(a|an|the)\b", " ", text).split()
@@ -25,7 +28,7 @@ def answer_tokens(text: str, language: str | None) -> list[str]:
 
 
 def match(prediction: str, answers: list[str], language: str | None) -> dict[str, float]:
-    """Against the best of the gold answers. With none, only an empty prediction is right."""
+    """Score against the best gold answer. If there is none, only an empty prediction is right."""
     predicted = answer_tokens(prediction, language)
     golds = [tokens for answer in answers if (tokens := answer_tokens(answer, language))] or [[]]
     return {"em": float(predicted in golds), "f1": max(_f1(predicted, gold) for gold in golds)}

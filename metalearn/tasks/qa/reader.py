@@ -1,4 +1,4 @@
-"""Questions from SQuAD 1 and 2 files, and from rows in ParsiNLU's options or the hub's."""
+"""Questions from SQuAD 1 and 2 files, and from rows in ParsiNLU's layout or the hub's."""
 
 import re
 from collections.abc import Iterator
@@ -53,14 +53,12 @@ _SCHEMA = Schema(
 
 
 def read_questions(path: Path, options: ReadOptions, with_gold: bool) -> Iterator[Example]:
-    """An example's gold is its list of answers, which is empty if the passage has none."""
+    """Yield examples whose gold is a list of answers, empty for an unanswerable question."""
     table = TableReader(path, _SCHEMA if with_gold else _SCHEMA.requiring(_FIELDS[:2]), options)
     for place, record in table:
+        question = table.text(place, record.get("question")).strip()
         # The passage stays exactly as it is, because answers are found by their offsets in it.
-        question, passage = (
-            table.text(place, record.get("question")).strip(),
-            table.text(place, record.get("passage")),
-        )
+        passage = table.text(place, record.get("passage"))
         example = Example(
             question, passage, notes={"id": str(record["id"])} if "id" in record else None
         )
@@ -96,7 +94,10 @@ def _answers(table: TableReader, place: str, answers: Any) -> list[Answer] | Non
 
 
 def _located(answer: Answer, passage: str) -> Answer | None:
-    """The occurrence nearest to where the file says: offsets go astray when a passage is re-saved."""
+    """Return the occurrence of the answer that is nearest to its stated offset, if there is one.
+
+    Offsets drift when a passage is saved again in another form.
+    """
     start, text = answer[0], answer[1].strip()
     starts = (
         [match.start() for match in re.finditer(f"(?={re.escape(text)})", passage)] if text else []

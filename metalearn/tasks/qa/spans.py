@@ -12,6 +12,8 @@ _LONGEST_ANSWER = 64
 
 
 class SpanKind(TaskKind):
+    """Base class of the task kinds whose head predicts a span's first and last token."""
+
     head = "span"
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
@@ -19,14 +21,14 @@ class SpanKind(TaskKind):
         return -logits.log_softmax(1).gather(1, targets[:, None, :2]).mean((1, 2))
 
     def summarise(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """The best span within the passage: its first token, its last, its score, and the score of no answer."""
+        """Return each window's best span as [first token, last token, score, no-answer score]."""
         return torch.stack(
             [*best_span(logits, targets[:, 2], targets[:, 3]), logits[:, 0].sum(-1)], dim=1
         )
 
 
 def span_targets(window: Tokens, answer: tuple[int, int] | None) -> list[int]:
-    """The answer's first and last token, then the passage's. No answer is token 0."""
+    """Return the answer's first and last token, then the passage's. Token 0 means no answer."""
     return [*(window.holding(answer) or (0, 0)), *window.bounds(PASSAGE)]
 
 
@@ -42,8 +44,6 @@ def best_span(logits: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor
 
 
 def chosen_text(outputs: np.ndarray, store: TokenStore, window: int) -> str:
-    passage, characters = (
-        store.notes()[store.rows[window]]["passage"],
-        store.tokens("characters", window),
-    )
+    passage = store.notes()[store.rows[window]]["passage"]
+    characters = store.tokens("characters", window)
     return span_text(passage, characters, *outputs[window, :2].astype(int))

@@ -23,7 +23,7 @@ class Tokens:
     parts: np.ndarray
     """QUESTION, PASSAGE, or -1 for a special token."""
     places: np.ndarray
-    """Each token's place before any was cut."""
+    """Each token's position in the whole pair, before it was cut into windows."""
 
     def bounds(self, part: int) -> tuple[int, int]:
         """The first and last token of the question or the passage."""
@@ -38,17 +38,16 @@ class Tokens:
         return (int(touched[0]), int(touched[-1])) if len(touched) else None
 
     def holding(self, places: tuple[int, int] | None) -> tuple[int, int] | None:
-        """Where a run of places is in this window, if all of it is."""
+        """Map a span of `places` to this window's token indexes, or None unless all are in it."""
         if places is None:
             return None
         first, beyond = self.places.searchsorted([places[0], places[1] + 1]).tolist()
         return (first, beyond - 1) if beyond - first == places[1] + 1 - places[0] else None
 
     def windows(self, length: int, overlap: int) -> list[Tokens]:
-        question, passage = (
-            np.flatnonzero(self.parts == QUESTION)[: length // 6],
-            np.flatnonzero(self.parts == PASSAGE),
-        )
+        """Cut into windows of at most `length` tokens. The question takes at most a sixth."""
+        question = np.flatnonzero(self.parts == QUESTION)[: length // 6]
+        passage = np.flatnonzero(self.parts == PASSAGE)
         frame = np.concatenate([np.flatnonzero(self.parts == -1), question])
         room = length - len(frame)
         overlap = min(overlap, room // 2)
@@ -61,7 +60,10 @@ class Tokens:
 
 
 def tokenise(examples: Sequence[Example], tokenizer: Any) -> Iterator[Tokens]:
-    """Each text is tokenised once, however many questions share it, and set into the tokenizer's frame for a pair."""
+    """Yield each example's question and passage as one pair, with its special tokens.
+
+    A text is tokenised once, however many questions share it.
+    """
     texts = list({text: None for example in examples for text in (example.first, example.second)})
     alone = tokenizer(
         texts,
@@ -91,9 +93,13 @@ def tokenise(examples: Sequence[Example], tokenizer: Any) -> Iterator[Tokens]:
 
 
 def _frame(tokenizer: Any) -> list[tuple[int, int, int]]:
-    """The part, type and id of each special token of a pair, with one entry in the place of each text."""
+    """Return the tokenizer's template for a pair, as (part, type, id) entries.
+
+    Each special token has an entry, and each of the two texts has one as a placeholder.
+    """
     pair = tokenizer("a", "b")
-    ids, parts = pair["input_ids"], [-1 if part is None else part for part in pair.sequence_ids()]
+    ids = pair["input_ids"]
+    parts = [-1 if part is None else part for part in pair.sequence_ids()]
     entries = zip(parts, pair.get("token_type_ids", [0] * len(ids)), ids, strict=True)
     return [
         entry
@@ -116,7 +122,7 @@ def window_arrays(windows: Sequence[Tokens], rows: Sequence[int]) -> dict[str, n
 
 
 def best_windows(scores: np.ndarray, store: TokenStore) -> Iterator[tuple[int, np.ndarray]]:
-    """For each question: its window with the highest score, and all of its windows."""
+    """Yield each question's highest-scoring window, and all of its windows."""
     for windows in np.split(np.arange(len(store)), np.flatnonzero(np.diff(store.rows)) + 1):
         yield int(windows[scores[windows].argmax()]), windows
 
