@@ -16,8 +16,8 @@ from benchmarks.stock import seconds_of
 from metalearn.config.overrides import parse_overrides
 from metalearn.config.workloads import workload_experiment
 from metalearn.engine.world import claim_device
+from metalearn.formats import markdown_table
 from metalearn.model.pretrained import find_model
-from metalearn.report.formats import markdown_table
 
 WORKLOADS = ["reptile-1", "reptile-8", "protonet-8", "finetune", "evaluate"]
 Figures = dict[str, Any]

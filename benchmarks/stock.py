@@ -19,6 +19,7 @@ from transformers import AutoModel
 
 from metalearn.config.overrides import parse_overrides
 from metalearn.config.workloads import workload_experiment
+from metalearn.data.corpus import Corpus
 from metalearn.engine.world import claim_device
 from metalearn.runs.prepare import Preparer
 from metalearn.training.recipe import recipes
@@ -31,7 +32,9 @@ class Stock:
     def __init__(self, stage: Stage, split: str, tuned: bool, shot: int) -> None:
         self.tuned, self.shot, self.random = tuned, shot, np.random.default_rng(0)
         self.device = claim_device() if tuned or torch.cuda.is_available() else torch.device("cpu")
-        self.corpus = stage.corpus(stage.recipe.trained_on, split)
+        self.corpus = stage.corpus(stage.recipe.trained_on, "train")
+        if split == "test" and stage.target_data:
+            self.corpus = Corpus({"test": stage.target_data.store("test")})
         self.pools = [self.corpus.by_class(task, 3) for task in self.corpus.names]
         # Without the hub's kernels, which cannot be fetched offline.
         encoder = AutoModel.from_pretrained(

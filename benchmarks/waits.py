@@ -9,7 +9,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,8 @@ from metalearn.config.settings import Runtime
 from metalearn.data.sources import fetch
 from metalearn.runs.folders import StageFolder
 from metalearn.runs.manifest import Manifest
-from metalearn.runs.prepare import read_split
+from metalearn.tasks import task_kind
+from metalearn.tasks.tokenising import read_split
 
 Timing = tuple[str, float]
 LANGUAGES = ["nli-en", "nli-es", "nli-de", "nli-fr"]
@@ -55,7 +55,10 @@ class Waits:
         experiment, rows = load_experiment(self.base), []
         for task in map(known_tasks(experiment).__getitem__, tasks):
             for one in read_split(
-                task, "train", [fetch(source, experiment) for source in task.sources("train")]
+                task,
+                task_kind(task.kind),
+                "train",
+                [fetch(source, experiment) for source in task.sources("train")],
             ).usable:
                 if task.kind == "nli":
                     rows.append(
@@ -163,14 +166,16 @@ class Waits:
         )
         manifest = Manifest.load(out, "waits")
         (cell,), names = manifest.cells, [f"finetune-copy-{number}" for number in range(count)]
-        predictions = out / cell.stages[0] / "predictions/nli-fa.test.jsonl"
+        predictions = next(out.glob("evaluations/*/*/test.jsonl"))
         predictions.write_bytes(predictions.read_bytes() * (1564 // 4))
         for name in names:
             shutil.copytree(
                 out / cell.stages[0], out / name, ignore=shutil.ignore_patterns("model")
             )
-        cells = [replace(cell, labels={"row": name}, stages=[name]) for name in names]
-        replace(manifest, cells=cells, parents=dict.fromkeys(names)).save()
+        cells = [
+            cell.model_copy(update={"labels": {"row": name}, "models": [name]}) for name in names
+        ]
+        manifest.model_copy(update={"cells": cells, "parents": dict.fromkeys(names)}).save()
         yield f"report, {count:,} stages", self.command("report", manifest.folder, "--rows=0")[0]
 
 

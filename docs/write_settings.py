@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from metalearn.config.grid import GridSettings, Row
 from metalearn.config.profile import Profile
-from metalearn.config.settings import Experiment, Source, StageSettings, Task
+from metalearn.config.settings import Evaluate, Experiment, Source, StageSettings, Task
 from metalearn.methods import METHODS, method_class
 from metalearn.methods.dreca import DrecaSettings
 from metalearn.methods.episodic import EpisodicSettings
@@ -36,7 +36,7 @@ def rows(model, prefix="", inherited=None):
             field.is_required() or field.default_factory or field.default in (None, [], {})
         )
         default = json.dumps(field.default, default=str).strip('"') if shown else ""
-        yield f"| `{prefix}{name}` | {default} | {field.description} |"
+        yield f"| `{prefix}{name}` | {default} | {' '.join(field.description.split())} |"
 
 
 def page():
@@ -46,6 +46,7 @@ def page():
         "Task": rows(Task),
         "Source": rows(Source, inherited=Task),
         "Stage: `train` and `finetune`": rows(StageSettings),
+        "`evaluate`": rows(Evaluate),
         "Every episodic method": rows(EpisodicSettings, inherited=StageSettings),
         "DReCa": rows(DrecaSettings, "dreca."),
         **{

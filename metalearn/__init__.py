@@ -1,10 +1,19 @@
 """Distributed meta-learning for languages with little labelled data."""
 
 from metalearn.errors import UserError
-lazy from metalearn.cluster.api import run
+lazy from metalearn.api import grid, results, run
 lazy from metalearn.evaluation.predictor import Predictor
 lazy from metalearn.methods import register_method
 lazy from metalearn.tasks import register_task_kind
 lazy from metalearn.tasks.scoring import score
 
-__all__ = ["Predictor", "UserError", "register_method", "register_task_kind", "run", "score"]
+__all__ = [
+    "Predictor",
+    "UserError",
+    "grid",
+    "register_method",
+    "register_task_kind",
+    "results",
+    "run",
+    "score",
+]

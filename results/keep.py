@@ -17,6 +17,8 @@ def keep(launched: Path, results: Path) -> None:
     kept.mkdir()
     for table in ("results.md", "results.csv", "report.md", "grid.json"):
         shutil.copyfile(launched / table, kept / table)
+    if exists(launched / "evaluations.csv"):
+        shutil.copyfile(launched / "evaluations.csv", kept / "evaluations.csv")
     for name in manifest.parents:
         if (stage := StageFolder(manifest.out, name)).done:
             shutil.copyfile(stage.path / "result.json", kept / f"{name}.json")

@@ -12,8 +12,7 @@ from metalearn.engine.signals import StopRequest
 from metalearn.engine.world import joined_world
 from metalearn.process import tune_process
 from metalearn.runs.folders import StageFolder
-from metalearn.runs.prepare import Preparer
-from metalearn.training.recipe import recipes
+from metalearn.runs.plan import Plan
 
 if __name__ == "__main__":
     tune_process()
@@ -27,7 +26,10 @@ if __name__ == "__main__":
     with joined_world() as world:
         for settings in json.loads(Path(sys.argv[1]).read_text()):
             experiment = load_experiment(settings)
-            stages = [Preparer(experiment).stage(recipe) for recipe in recipes(experiment, "test")]
-            Job(runtime=experiment.runtime(), stages=stages).perform(world, StopRequest())
+            plan = Plan(experiment)
+            plan.add(experiment, "test")
+            work = [plan.models[name].training(wanted) for name, wanted in plan.wanted.items()]
+            work += [plan.models[name].evaluating(wanted) for name, wanted in plan.wanted.items()]
+            Job(runtime=experiment.runtime(), work=work).perform(world, StopRequest())
             gc.collect()
             gc.freeze()  # or each stage's collections walk through all of DeepSpeed and transformers again

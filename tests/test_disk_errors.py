@@ -5,7 +5,6 @@ import io
 import os
 import shutil
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -101,8 +100,8 @@ def test_finished_stages_are_neither_trained_again_nor_changed(
 def test_publishing_does_not_replace_a_finished_stage(two_stages):
     stage = metalearn.run(two_stages)["stages"][0]
     folder = StageFolder(Path(two_stages["out"]), stage["name"])
+    shutil.copytree(folder.path, folder.partial)
     before = stage_files(folder.out)
-    folder.partial.mkdir()
     with pytest.raises(OSError, match="Stale file handle"), failing(folder.path / "result.json"):
         folder.publish()
     assert stage_files(folder.out) == before
@@ -143,11 +142,11 @@ def test_a_model_that_another_grid_waits_for_is_not_pruned(two_stages):
     launch = Launch(grid_of(two_stages))
     launch.go()
     out, parent = launch.manifest.out, next(iter(launch.manifest.parents))
-    replace(
-        launch.manifest, name="other", parents={parent: None, "finetune-waiting": parent}
+    launch.manifest.model_copy(
+        update={"name": "other", "parents": {parent: None, "finetune-waiting": parent}}
     ).save()
     for path in with_each_path_failing(
-        out, lambda: gather(replace(launch.manifest, keep_models="none"))
+        out, lambda: gather(launch.manifest.model_copy(update={"keep_models": "none"}))
     ):
         assert (out / parent / "model").exists(), path
 

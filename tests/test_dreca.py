@@ -4,13 +4,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from metalearn.experiments import clusters
 from sklearn.decomposition import PCA
 from transformers import AutoModel, AutoTokenizer
 
 import metalearn
 from metalearn.cli import app
-from metalearn.methods.dreca import DrecaSettings, cluster, principal_axes
+from metalearn.data.pca import principal_axes
+from metalearn.methods import dreca
+from metalearn.methods.dreca import DrecaSettings, cluster
 from tests.reference import LABELS, encode, sample_rows
 from tests.test_methods import seen  # noqa: F401 (a fixture)
 
@@ -38,8 +39,8 @@ def test_planted_clusters_are_found_within_each_label_with_the_largest_first():
 @pytest.mark.parametrize("method", ["protonet", "reptile"])
 def test_each_episode_comes_from_one_of_eight_tasks(
     base, tiny, tmp_path, seen, monkeypatch, capsys, method, embedder
-):  # noqa: F811
-    monkeypatch.setattr(clusters, "_CHUNK", 256)
+):
+    monkeypatch.setattr(dreca, "_CHUNK", 256)
     train = {
         "method": method,
         "tasks": ["nli-de", "nli-en"],
@@ -79,5 +80,5 @@ def test_each_episode_comes_from_one_of_eight_tasks(
     app(["clusters", stage["dir"]], standalone_mode=False)
     assert described[0]["typical"][0][1] in capsys.readouterr().out
 
-    monkeypatch.setattr(clusters, "_embed", None)  # another shot must find it all in the cache
+    monkeypatch.setattr(dreca, "_embed", None)  # another shot must find it all in the cache
     metalearn.run(base, {"train.shot": 1, "train.steps": 1})

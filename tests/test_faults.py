@@ -107,6 +107,7 @@ def test_eight_jobs_share_a_cold_cache_and_a_stage_without_flock(lifelike, tmp_p
         [sys.executable, "-m", "tests.without_flock", config], cwd=ROOT, stdout=subprocess.PIPE
     )
     stages = json.loads(done.stdout)
+    stages = [stage | {"reused": None} for stage in stages]
     assert stages == [stages[0]] * 8 and len(starts(stages[0])) == 1
     assert not [*tmp_path.rglob(".????????.*"), *tmp_path.rglob("*.lease")]
     calm = {"out": tmp_path / "calm", "cache": tmp_path / "own cache"}

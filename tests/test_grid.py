@@ -20,6 +20,7 @@ from metalearn.config.documents import GRIDS, PROFILES
 from metalearn.config.grid import Grid, load_grid, select
 from metalearn.config.profile import Profile, load_profile
 from metalearn.errors import EXIT_INTERRUPTED, UserError
+from metalearn.runs.facts import recipe_facts
 from metalearn.training.recipe import recipes
 from tests.helpers import (
     COMMAND,
@@ -75,16 +76,20 @@ def test_the_paper_grid_has_every_published_figure_with_the_papers_settings():
         ("protonet", 8)
     ] * 2
     figure, (joined,) = chains["Reptile languages=en shot=4 finetune=joined"]
-    assert (figure, joined.trained_on, joined.zero_shot) == (86.00, ["nli-en", "nli-fa"], False)
+    assert (figure, joined.trained_on, recipe_facts(joined).zero_shot) == (
+        86.00,
+        ["nli-en", "nli-fa"],
+        False,
+    )
     table_4 = {"epochs": 2, "lr": 1e-5, "inner_steps": 3, "way": 2, "queue": 4, "temperature": 1}
     assert joined.settings.items() >= table_4.items()
-    assert sum(chain[-1].zero_shot for _, chain in chains.values()) == 4 + 16 + 12
+    assert sum(recipe_facts(chain[-1]).zero_shot for _, chain in chains.values()) == 4 + 16 + 12
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in GRIDS.glob("*.yaml")))
 def test_a_dry_run_needs_no_data_or_model_and_writes_nothing(elsewhere, name):
     launch = dry_run(load_grid(name), load_profile("site"))
-    assert len(launch.to_run) == len(launch.statuses) > 0
+    assert len(launch.to_run) == len(launch.tree.stages) > 0
     assert all("#SBATCH --gres=gpu:" in script for script in launch.scripts)
     assert not list(elsewhere.iterdir())
 
@@ -199,25 +204,25 @@ def test_arrays_keep_order_size_and_the_bound_whatever_slurm_does_first(
 ):
     parents = {f"t{n}": None for n in range(len(children))}
     parents |= {f"f{n}.{m}": f"t{n}" for n, count in enumerate(children) for m in range(count)}
+    for level in "ge":  # chains, and evaluations behind them
+        parents |= {f"{level}{name}": name for name in parents if random.random() < 0.2}
     arrays = arrange(parents, {name: random.choice([1, 2]) for name in parents}, max_jobs, max_size)
-    assert sorted(name for array in arrays for name in array.stages) == sorted(parents)
-    assert all(len(array.stages) <= max_size for array in arrays)
+    assert sorted(name for array in arrays for name in array.jobs) == sorted(parents)
+    assert all(len(array.jobs) <= max_size for array in arrays)
     running, succeeded = set(), {}
     while len(succeeded) < len(parents):
         before = len(succeeded)
         for array in arrays:
-            for name in (name for name in array.stages if name not in running | succeeded.keys()):
+            for name in (name for name in array.jobs if name not in running | succeeded.keys()):
                 room = all(
-                    stage in succeeded
-                    for earlier in array.after
-                    for stage in arrays[earlier].stages
+                    stage in succeeded for earlier in array.after for stage in arrays[earlier].jobs
                 )
                 if succeeded.get(array.parent) is False:
                     succeeded[name] = False
                 elif (
                     room
                     and (not array.parent or array.parent in succeeded)
-                    and len(running & {*array.stages}) < array.at_once
+                    and len(running & {*array.jobs}) < array.at_once
                 ):
                     assert array.parent == parents[name]
                     running.add(name)

@@ -7,16 +7,20 @@ import pytest
 from tests.helpers import ROOT
 
 LAYERS = [
-    {"errors", "files", "locks", "messages", "paths", "process"},
+    {"errors", "files", "formats", "messages", "paths", "process", "records"},
     {"config"},
     {"data"},
     {"model"},
     {"tasks"},
     {"engine"},
     {"methods"},
-    {"experiments"},
+    {"training"},
+    {"evaluation"},
+    {"runs"},
     {"report"},
+    {"tracking"},
     {"cluster"},
+    {"api"},
     {"cli"},
     {"__init__", "__main__"},
 ]

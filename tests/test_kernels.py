@@ -14,7 +14,9 @@ from metalearn.engine import memory
 from metalearn.engine.learner import Learner
 from metalearn.engine.world import joined_world
 from metalearn.errors import UserError
-from metalearn.model import bucketed, graphs, packed, varlen
+from metalearn.model.copies import for_scoring
+from metalearn.model.description import Head
+from metalearn.model.kernels import graphs, packed, varlen
 from metalearn.model.kernels.attention import positions_in_sequence
 from metalearn.model.loading import load_model
 from metalearn.model.network import Network
@@ -22,7 +24,7 @@ from metalearn.runs.prepare import Preparer
 from metalearn.training.assemble import assemble
 from metalearn.training.recipe import recipes
 from tests.helpers import AUXILIARY, OPTIMISER, assert_same_weights, metrics, weights
-from tests.test_model import LABELS, SEQUENCES
+from tests.test_model import HEADS, SEQUENCES, network_of
 from tests.test_model import packed as batch_of
 
 GPU = torch.cuda.is_available()
@@ -159,10 +161,10 @@ def test_a_step_never_waits_for_the_device(base, method_of, method, precision):
 
 
 @pytest.mark.parametrize("method", ["supervised", "protonet"])
-def test_the_next_batch_is_staged_before_its_step(base, method_of, method, monkeypatch):
+def test_the_next_batch_is_prefetched_before_its_step(base, method_of, method, monkeypatch):
     method = method_of(settings_for(base, method) | {"kernels": "packed"})
     method.take_step(0)
-    monkeypatch.setattr(packed, "stage", None)
+    monkeypatch.setattr(packed, "pack_inputs", None)
     method.step(1)
     with pytest.raises(TypeError):
         method.step(2)
@@ -194,8 +196,9 @@ def test_training_through_graphs_changes_nothing(base, exact_attention, method):
 
 
 def network_with(tiny, kernels, dtype=torch.float32, dropout=0.0):
-    network = Network(load_model(tiny(), LABELS, dropout, seed=0, heads=["span"]), np.arange(31))
-    network.kernels = kernels
+    heads = [*HEADS, Head(type="span")]
+    network = network_of(load_model(tiny(), heads, dropout), heads)
+    network.backbone.kernels = kernels
     return network.to(DEVICE, dtype).train()
 
 
@@ -216,7 +219,7 @@ def outputs_and_gradients(network, head, *batches):
 
 @pytest.mark.parametrize(
     ("kernels", "dtype"),
-    [("varlen", "float32"), ("compiled", "float32")]
+    [("varlen", "float32")]
     + [("graphs", "float32"), ("varlen", "bfloat16"), ("graphs", "bfloat16")] * GPU,
 )
 def test_other_kernels_give_the_packed_outputs_and_gradients(
@@ -224,15 +227,13 @@ def test_other_kernels_give_the_packed_outputs_and_gradients(
 ):
     if dtype == "float32":
         request.getfixturevalue("exact_attention")
-    if not GPU:
-        whole_graph = torch.compile(bucketed._encode, backend="aot_eager", fullgraph=True)
-        monkeypatch.setattr(bucketed, "_compiled", lambda: whole_graph)
     ours, theirs = network_with(tiny, kernels, getattr(torch, dtype)), network_with(tiny, "packed")
     random, tolerance = np.random.default_rng(0), 1e-4 if dtype == "float32" else 0.1
     shapes = [
         [30, 3, 19, 9],
         [9, 19, 3, 30],
-        *[[200, 1, 140], [20, 10, 14, 15]] * (kernels != "compiled"),
+        [200, 1, 140],
+        [20, 10, 14, 15],
     ]
     for lengths, head in itertools.product(shapes, ("classifier", "span")):
         batch = random_batch(random, lengths)
@@ -263,7 +264,7 @@ def test_two_passes_before_one_backward_do_not_share_a_graph(tiny, exact_attenti
     )
     batches = [random_batch(random, lengths) for lengths in ([9, 20], [20, 9], [90, 20])]
     networks[0](batches[0])  # and one that is dropped holds none back
-    assert not networks[0]._graphed.awaiting_backward
+    assert not networks[0].backbone._graphed.awaiting_backward
     results = (outputs_and_gradients(network, "classifier", *batches) for network in networks)
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
@@ -282,7 +283,7 @@ def test_dropout_in_a_graph_follows_the_seed_alone(tiny, monkeypatch):
     with_no_room = network_with(tiny, "graphs", dtype, dropout=0.3)
     torch.testing.assert_close(replayed, at_capture)
     torch.testing.assert_close(seeded(with_no_room, 1), at_capture)
-    assert not with_no_room._graphed._captures and not torch.allclose(
+    assert not with_no_room.backbone._graphed._captures and not torch.allclose(
         other[1], at_capture[1], atol=0.01
     )
 
@@ -326,14 +327,14 @@ def test_the_call_to_flash_attention_fits_its_schema_and_has_a_gradient():
 
 
 def test_buckets_are_few_and_waste_little():
-    assert all(count <= bucketed.bucket(count) < 1.25 * count for count in range(1, 2000))
-    assert len({bucketed.bucket(count) for count in range(1, 257)}) == 28
+    assert all(count <= graphs.bucket(count) < 1.25 * count for count in range(1, 2000))
+    assert len({graphs.bucket(count) for count in range(1, 257)}) == 28
 
 
 @pytest.mark.parametrize(
     ("method", "changes", "message"),
     [
-        ("supervised", {"kernels": "compiled", "parallel": {"ranks": 2}}, "cannot run under ZeRO"),
+        ("supervised", {"kernels": "graphs", "parallel": {"ranks": 2}}, "cannot run under ZeRO"),
         ("supervised", {"kernels": "varlen"}, "needs bf16"),
         ("supervised", {"kernels": "graphs"}, "needs bf16"),
     ],
@@ -348,12 +349,10 @@ def test_kernels_that_cannot_work_are_refused(base, method_of, method, changes, 
 )
 def test_prepacked_scoring_gives_what_the_plain_modules_give(tiny):
     network, batch = (
-        Network(load_model(tiny(), LABELS, 0.0, seed=0)).eval(),
+        Network(load_model(tiny(), HEADS), HEADS).eval(),
         batch_of([[0, 5, 6, 7, 2], [0, 9, 2]]),
     )
-    prepacked = network.skeleton().with_weights(
-        network.weights(), torch.bfloat16, torch.device("cpu")
-    )
+    prepacked = for_scoring(network, network.weights(), torch.bfloat16, torch.device("cpu"))
     assert not any(
         isinstance(module, torch.nn.Linear)
         for module in prepacked.hf_model.base_model.encoder.modules()

@@ -10,18 +10,28 @@ from hypothesis import strategies as st
 
 from metalearn.data.corpus import Batch
 from metalearn.errors import UserError
+from metalearn.model.description import Head
 from metalearn.model.kernels.dropout import Dropout
 from metalearn.model.loading import load_model
 from metalearn.model.network import Network
 from metalearn.model.pretrained import find_model
+from metalearn.model.vocabulary import keep_only_tokens
 from tests.reference import LABELS
 
 # Token 1 is padding, which a text may hold too.
 SEQUENCES = st.lists(st.lists(st.integers(0, 30), min_size=1, max_size=40), min_size=1, max_size=9)
 
 
+HEADS = [Head(type="classifier", labels=LABELS)]
+
+
+def network_of(hf_model, heads=HEADS):
+    keep_only_tokens(hf_model, np.arange(31))
+    return Network(hf_model, heads).train()
+
+
 def test_no_code_is_fetched_from_the_hub(tiny):
-    assert not load_model(tiny(), LABELS, 0.0, seed=0).use_kernels
+    assert not load_model(tiny(), HEADS, 0.0, seed=0).use_kernels
 
 
 def packed(sequences):
@@ -38,8 +48,8 @@ def packed(sequences):
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(sequences=SEQUENCES)
 def test_a_packed_batch_gives_what_each_sequence_gives_alone(tiny, model_type, dropout, sequences):
-    hf_model = load_model(tiny(model_type), LABELS, dropout, seed=0)
-    network = Network(copy.deepcopy(hf_model), np.arange(31)).train()
+    hf_model = load_model(tiny(model_type), HEADS, dropout, seed=0)
+    network = network_of(copy.deepcopy(hf_model))
     expected = torch.cat([stock(torch.tensor([sequence])).logits for sequence in sequences])
     _, actual = network(packed(sequences))
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
@@ -68,7 +78,7 @@ def test_dropout_is_unbiased_independent_and_seeded(dtype):
 
 @pytest.mark.parametrize("model_type", ["xlm-roberta", "bert"])
 def test_every_dropout_of_the_stock_model_is_applied_at_the_set_rate(tiny, model_type):
-    network = Network(load_model(tiny(model_type), LABELS, 0.25, seed=0), np.arange(31)).train()
+    network = network_of(load_model(tiny(model_type), HEADS, 0.25))
     dropouts, called = (
         {module for module in network.modules() if isinstance(module, torch.nn.Dropout)},
         set(),
@@ -81,11 +91,13 @@ def test_every_dropout_of_the_stock_model_is_applied_at_the_set_rate(tiny, model
 
 
 def test_a_head_with_its_labels_in_another_order_keeps_its_meaning(tiny, tmp_path):
-    original = load_model(tiny(), ["CONTRADICTION", "ENTAILMENT", "NEUTRAL"], 0.0, seed=0)
+    original = load_model(
+        tiny(), [Head(type="classifier", labels=["CONTRADICTION", "ENTAILMENT", "NEUTRAL"])]
+    )
     original.save_pretrained(tmp_path)
     ids = torch.tensor([[0, 9, 8, 2]])
     torch.testing.assert_close(
-        load_model(tmp_path, LABELS, 0.0, seed=1)(ids).logits, original(ids).logits[:, [1, 2, 0]]
+        load_model(tmp_path, HEADS, 0.0, seed=1)(ids).logits, original(ids).logits[:, [1, 2, 0]]
     )
 
 
@@ -101,4 +113,4 @@ def test_weights_that_do_not_fit_are_not_replaced_by_random_ones(tiny, tmp_path)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": 24}))
     with pytest.raises(UserError, match="do not fit"):
-        load_model(folder, LABELS, 0.0, seed=0)
+        load_model(folder, HEADS, 0.0, seed=0)

@@ -16,7 +16,7 @@ from sklearn.metrics import confusion_matrix
 
 import metalearn
 from metalearn.cli import app
-from metalearn.report.formats import latex_text
+from metalearn.formats import latex_text
 from metalearn.report.page import write_report
 from metalearn.report.similarity import cosine_hausdorff
 from metalearn.report.statistics import estimate, holm
@@ -149,7 +149,7 @@ def test_the_report_of_a_grid_with_seeds_a_gap_and_awkward_names(base, tmp_path)
     }
     cli("grid", write_config(tmp_path / "g.yaml", base | grid), "--only=row!=later")
     manifest = Manifest.load(Path(base["out"]), "g")
-    report = write_report(manifest, analysis_rows=30)
+    report = write_report([manifest], analysis_rows=30)
     html, latex = (report.files[kind].read_text(encoding="utf-8") for kind in ("html", "tex"))
     with report.files["csv"].open(encoding="utf-8") as file:
         cells = dict(zip((cell.name for cell in manifest.cells), csv.DictReader(file), strict=True))
@@ -175,7 +175,7 @@ def test_the_report_of_a_grid_with_seeds_a_gap_and_awkward_names(base, tmp_path)
     )
     assert float(cells[meta]["test_sd"]) == pytest.approx(100 * right(meta).mean(1).std(ddof=1))
     (stages,) = (cell.stages for cell in manifest.cells if cell.name == meta)
-    on_dev = [StageFolder(manifest.out, stage).result()["dev_score"] for stage in stages]
+    on_dev = [StageFolder(manifest.out, stage).result().dev_score for stage in stages]
     assert float(cells[meta]["dev_sd"]) == pytest.approx(np.std(on_dev, ddof=1))
     assert float(cells[meta]["hard (overlap)"]) == pytest.approx(100 * right(meta)[:, ::5].mean())
     (best,) = (cell for cell in cells.values() if cell["best_on_dev"] == "True")
@@ -184,7 +184,7 @@ def test_the_report_of_a_grid_with_seeds_a_gap_and_awkward_names(base, tmp_path)
     assert ["later", "", "…"] in report.scores[0].rows
 
     assert "<script>" not in html and "&lt;script&gt;" in html and r"\$x\$ 100\%" in latex
-    assert html.count("<img") == html.count('src="data:image/png') == 7
+    assert html.count("<img") == html.count('src="data:image/png') == 6
     assert any(row["premise"] in html for row in sample_rows("nli-fa", "dev"))
 
 
@@ -192,8 +192,8 @@ def test_the_report_of_a_grid_with_seeds_a_gap_and_awkward_names(base, tmp_path)
     ("unseen", "column"), [(True, "zero-shot"), (False, "non-episodic fine-tune")]
 )
 def test_a_second_stage_that_never_sees_the_target_is_in_the_zero_shot_column(unseen, column):
-    facts = {"finetune": "supervised", "zero_shot": unseen, "target": "nli-fa"}
-    assert CellRecord({}, [], facts, None, None, []).ending == column
+    facts = {"model": "any", "finetune": "supervised", "zero_shot": unseen, "target": "nli-fa"}
+    assert CellRecord(labels={}, models=[], evaluations=[], facts=facts).ending == column
 
 
 def test_the_whole_paper_grid_runs_and_fills_both_tables(tiny, tmp_path):
@@ -205,7 +205,7 @@ def test_the_whole_paper_grid_runs_and_fills_both_tables(tiny, tmp_path):
         "max_rows={dev: 9, test: 9}",
     ]
     cli("grid", "paper", f"out={tmp_path}", *quick)
-    second, third = write_report(Manifest.load(tmp_path, "paper"), analysis_rows=0).scores
+    second, third = write_report([Manifest.load(tmp_path, "paper")], analysis_rows=0).scores
     assert second.header[2::2] == ["zero-shot", "non-episodic fine-tune", "target in training"]
     assert third.header[2::2] == ["zero-shot", "non-episodic fine-tune", "episodic fine-tune"]
     assert [[row[0] for row in table.rows] for table in (second, third)] == [

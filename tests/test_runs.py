@@ -10,13 +10,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
+from sklearn.metrics import f1_score
 
 import metalearn
 from metalearn.config.experiment import load_experiment
-from metalearn.engine.scoring import Scorer
 from metalearn.errors import UserError
+from metalearn.evaluation.frozen import FrozenModel
 from metalearn.methods import METHODS
 from metalearn.methods.supervised import Supervised
+from metalearn.runs.facts import recipe_facts
+from metalearn.runs.folders import StageFolder
 from metalearn.runs.prepare import Preparer
 from metalearn.tasks.nli import NLI
 from metalearn.training.recipe import recipes
@@ -34,7 +38,6 @@ from tests.helpers import (
 from tests.reference import LABELS, sample_rows, stock_predictions
 from tests.tiny import SAMPLE
 lazy from metalearn.engine.world import joined_world
-lazy from metalearn.training.assemble import assemble
 
 
 @pytest.fixture
@@ -126,14 +129,17 @@ def test_a_target_that_joins_meta_training_is_not_zero_shot(two_stages):
         "tasks.other": {"language": "fa", "train": SAMPLE / "fa.dev.tsv"},
         "train.tasks": ["other"],
     }
-    assert not recipes(load_experiment(two_stages, disguised), "test")[0].zero_shot
+    assert not recipe_facts(recipes(load_experiment(two_stages, disguised), "test")[0]).zero_shot
 
 
 def test_finished_stages_are_reused_and_a_deleted_model_is_made_again(two_stages):
     train, finetune = metalearn.run(two_stages)["stages"]
     before = weights(train)
     shutil.rmtree(Path(train["dir"], "model"))
-    assert metalearn.run(two_stages)["stages"] == [train, finetune]
+    assert metalearn.run(two_stages)["stages"] == [
+        one | {"reused": True} for one in (train, finetune)
+    ]
+    assert not train["reused"]
     assert not Path(train["dir"], "model").exists()
     metalearn.run(two_stages, {"finetune.method": "protonet"})
     assert_same_weights(weights(train), before)
@@ -145,7 +151,7 @@ def test_two_jobs_at_once_run_a_shared_stage_once(two_stages, tmp_path):
         first, second = pool.map(
             lambda lr: cli_json("run", config, "train.steps=40", f"finetune.lr={lr}"), [1e-3, 2e-3]
         )
-    assert first["stages"][0] == second["stages"][0]
+    assert first["stages"][0] | {"reused": None} == second["stages"][0] | {"reused": None}
     assert len(starts(first["stages"][0])) == 1
 
 
@@ -176,7 +182,13 @@ def test_stock_transformers_gives_the_same_predictions_from_the_export(base, tin
     accuracy = 100 * np.mean(
         [row["label"] == label for row, label in zip(rows, expected, strict=True)]
     )
-    assert stage["scores"]["nli-fa"]["test"] == {"n": 150, "accuracy": pytest.approx(accuracy)}
+    assert stage["scores"]["nli-fa"]["test"] == {
+        "n": 150,
+        "accuracy": pytest.approx(accuracy),
+        "macro_f1": pytest.approx(
+            100 * f1_score([row["label"] for row in rows], expected, average="macro")
+        ),
+    }
     config, original = (
         json.loads((folder / "config.json").read_text()) for folder in (model, tiny(model_type))
     )
@@ -187,17 +199,20 @@ def test_stock_transformers_gives_the_same_predictions_from_the_export(base, tin
 
 
 def test_close_calls_that_bf16_gets_wrong_are_settled_in_fp32(base):
-    experiment = load_experiment(base | {"precision": "bf16", "train": {"tasks": AUXILIARY}})
-    stage = Preparer(experiment).stage(recipes(experiment, "test")[0])
-    with joined_world() as world, assemble(stage, experiment, world) as training:
-        corpus, fast = stage.corpus(AUXILIARY, "train"), training.scorer
-        exact, trained = Scorer(fast.skeleton, world, torch.float32), training.method.model(fast)
-        trained["classifier.out_proj.bias"] -= (
-            exact.of(trained).outputs(corpus, NLI()).mean(0)
-        )  # many calls are close
-        expected = exact.of(trained).outputs(corpus, NLI()).argmax(-1)
-        assert (fast.of(trained).outputs(corpus, NLI()).argmax(-1) != expected).any()
-        assert (fast.of(trained).settled_outputs(corpus, NLI()).argmax(-1) == expected).all()
+    (stage,) = metalearn.run(base | {"train": {"tasks": AUXILIARY, "steps": 0}})["stages"]
+    folder, kind = StageFolder.find(stage["dir"]), NLI()
+    stores = [task.store("train") for task in folder.stage().data.values()]
+    with joined_world() as world:
+        logits = FrozenModel(folder.model, world, "fp32").outputs(stores[0], kind)
+        tensors = {name: tensor.clone() for name, tensor in weights(stage).items()}
+        tensors["classifier.out_proj.bias"] -= torch.from_numpy(logits.mean(0))  # many close calls
+        save_file(tensors, folder.model / "model.safetensors")
+        exact, fast = (FrozenModel(folder.model, world, one) for one in ("fp32", "bf16"))
+        expected = np.concatenate([exact.outputs(store, kind) for store in stores]).argmax(-1)
+        rough = np.concatenate([fast.encode(store, kind).logits for store in stores])
+        settled = np.concatenate([fast.outputs(store, kind) for store in stores])
+    assert (rough.argmax(-1) != expected).any()
+    assert (settled.argmax(-1) == expected).all()
 
 
 class Frozen(Supervised):

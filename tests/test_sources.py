@@ -90,7 +90,9 @@ def test_tokens_are_cached_by_content_and_tokenizer(base, tiny, tmp_path, monkey
             "finetune": {},
         }
         experiment = load_experiment(base | settings)
-        return Preparer(experiment).stage(recipes(experiment, "test")[0]).store("nli-fa", "train")
+        return (
+            Preparer(experiment).stage(recipes(experiment, "test")[0]).data["nli-fa"].store("train")
+        )
 
     prepare(SAMPLE / "en.dev.tsv", tiny())
     tokens = prepare(
@@ -110,7 +112,7 @@ def test_tasks_are_drawn_by_temperature(temperature, share):
     assert drawn.count("large") / 20000 == pytest.approx(share, abs=0.01)
 
 
-def test_dealing_balances_tokens():
+def test_assigning_balances_tokens():
     lengths = np.random.default_rng(0).integers(10, 128, 48)
     assert np.ptp(np.bincount(sampling.assign(lengths, 4), lengths)) < 20
 

@@ -12,7 +12,6 @@ from metalearn.cli import app
 from metalearn.errors import UserError
 from metalearn.evaluation import predictor
 from metalearn.runs.folders import StageFolder
-from metalearn.training.stage import Stage
 from tests.helpers import base_settings, json_lines
 from tests.reference import LABELS, Reference, encode, sample_rows
 from tests.test_qa import SQUAD
@@ -85,7 +84,7 @@ def test_a_few_labelled_pairs_classify_by_their_prototypes(trained):
 
 
 def test_a_model_with_no_trained_head_gives_no_random_labels(tiny):
-    with pytest.raises(UserError, match="has no NLI or QA head"):
+    with pytest.raises(UserError, match="has no trained head"):
         next(metalearn.Predictor(tiny()).predict([("a", "b")]))
 
 
@@ -100,6 +99,7 @@ def test_score_counts_missing_rows_as_wrong_and_refuses_strays(tmp_path):
     assert metalearn.score(gold, records) == {
         "n": 3,
         "accuracy": pytest.approx(100 / 3),
+        "macro_f1": pytest.approx(100 / 3),
         "missing": 1,
         "skipped": 1,
     }
@@ -130,7 +130,7 @@ def test_k_examples_of_each_class_are_nested_and_picked_by_the_seed(base):
             base | {"seed": seed, "finetune": {"examples_per_class": count, "epochs": 1}}
         )["stages"]
         folder = StageFolder.find(stage["dir"])
-        store = Stage.of(folder).store("nli-fa", "train")
+        store = folder.stage().store(folder.stage().data["nli-fa"], "train")
         assert np.bincount(store.classes).tolist() == [count] * 3
         assert sum(record["pairs"] for record in folder.metrics()) == 3 * count
         return set(store.rows.tolist())

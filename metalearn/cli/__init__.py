@@ -2,10 +2,30 @@
 
 import os
 import sys
+from collections.abc import Callable
 
 import typer
 
-from metalearn.cli import bench, configs, data, doctor, follow, grid, results, run, tracking, use
+from metalearn.cli import (
+    analyze,
+    bench,
+    cancel,
+    clusters,
+    configs,
+    data,
+    debug,
+    doctor,
+    grid,
+    inventory,
+    logs,
+    predict,
+    report,
+    run,
+    score,
+    status,
+    sweep,
+    sync,
+)
 from metalearn.cli.common import TAKES_SETTINGS
 from metalearn.errors import EXIT_INTERRUPTED, Interrupted, UserError
 from metalearn.messages import show_messages
@@ -18,25 +38,28 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (
-    run.run,
-    grid.grid,
-    grid.debug,
-    follow.status,
-    follow.logs,
-    follow.cancel,
-    results.report,
-    results.analyze,
-    results.clusters,
-    use.predict,
-    use.score,
-    tracking.sweep,
-    tracking.sync,
-    configs.configs,
-    bench.bench,
-    doctor.doctor,
-):
-    app.command(context_settings=TAKES_SETTINGS)(command)
+COMMANDS: dict[str, Callable[..., None]] = {
+    "run": run.run,
+    "grid": grid.grid,
+    "debug": debug.debug,
+    "status": status.status,
+    "logs": logs.logs,
+    "cancel": cancel.cancel,
+    "report": report.report,
+    "list": inventory.list_contents,
+    "clean": inventory.clean,
+    "analyze": analyze.analyze,
+    "clusters": clusters.clusters,
+    "predict": predict.predict,
+    "score": score.score,
+    "sweep": sweep.sweep,
+    "sync": sync.sync,
+    "configs": configs.configs,
+    "bench": bench.bench,
+    "doctor": doctor.doctor,
+}
+for name, command in COMMANDS.items():
+    app.command(name, context_settings=TAKES_SETTINGS)(command)
 app.add_typer(data.app, name="data")
 
 

@@ -1,15 +1,19 @@
+"""`metalearn bench`."""
+
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 
 from metalearn.cli.common import Json, Overrides, emit
-lazy from metalearn.cluster.api import perform
+lazy from metalearn.cluster.experiment import time_stage
 lazy from metalearn.config.overrides import parse_overrides
 lazy from metalearn.config.workloads import workload_experiment
 
 
 class Workload(StrEnum):
+    """What can be timed."""
+
     reptile = "reptile"
     protonet = "protonet"
     finetune = "finetune"
@@ -31,8 +35,8 @@ def bench(
     """Time the code that `run` uses, on XNLI and FarsTail pairs."""
     changes = parse_overrides(overrides or []) | ({"model": model} if model else {})
     experiment = workload_experiment(workload.value, shot, steps, changes)
-    _, figures = perform(
-        experiment, "bench", "time scoring" if workload is Workload.evaluate else "time steps"
+    figures = time_stage(
+        experiment, "time scoring" if workload is Workload.evaluate else "time steps"
     )
     text = "{seconds_per_step:.3f} s for a step of {pairs_per_step} pairs; peak memory {peak_rss_gib} GiB"
     emit({"workload": workload.value, "shot": shot, **figures}, text.format(**figures), as_json)

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-lazy from metalearn.config.overrides import parse_overrides
+lazy from metalearn.config.overrides import nested, parse_overrides
+lazy from metalearn.formats import Table
 
 TAKES_SETTINGS = {"ignore_unknown_options": True}
 
@@ -30,6 +31,13 @@ Only = Annotated[
         metavar="AXIS=LABEL", help="Only the cells with this label, or with != those without it."
     ),
 ]
+Launched = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[GRID] [out=FOLDER]",
+        help="A grid's file, name or folder. The default is the latest.",
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -38,6 +46,12 @@ def name_and_settings(arguments: list[str] | None) -> tuple[str | None, dict[str
     arguments = arguments or []
     named = bool(arguments) and "=" not in arguments[0]
     return arguments[0] if named else None, parse_overrides(arguments[named:])
+
+
+def reading_settings(overrides: list[str] | None, language: str | None) -> dict[str, Any]:
+    """A task's settings for reading a file, as a command was given them."""
+    reading = nested(parse_overrides(overrides or []))
+    return reading | {"language": language} if language else reading
 
 
 def emit(result: dict[str, Any], text: str, as_json: bool) -> None:
@@ -51,3 +65,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(
         "  ".join(map(str.ljust, line, widths, strict=True)).rstrip() for line in lines
     )
+
+
+def titled(one: Table) -> str:
+    return "\n".join([one.title, table(one.header, one.rows), one.note]).rstrip()

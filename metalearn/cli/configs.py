@@ -1,3 +1,5 @@
+"""`metalearn configs`."""
+
 import shutil
 from pathlib import Path
 

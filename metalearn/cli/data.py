@@ -1,3 +1,5 @@
+"""`metalearn data`."""
+
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
@@ -21,8 +23,8 @@ lazy from metalearn.config.settings import SPLITS, ReadOptions
 lazy from metalearn.data import sources
 lazy from metalearn.data.examples import Examples, reasons_text
 lazy from metalearn.files import refuse_to_overwrite, write_json
-lazy from metalearn.runs.plan import plan_cells
-lazy from metalearn.tasks import task_for_file, task_kind
+lazy from metalearn.runs.plan import plan_grid
+lazy from metalearn.tasks import task_for_file
 lazy from metalearn.tasks.drop.span_only import SpanOnlyDrop, as_squad
 
 app = typer.Typer(
@@ -48,26 +50,25 @@ def fetch(
     profile = load_profile(cluster)
     if config:
         grid = load_grid(config, overrides, profile)
-        cells, runtime = grid.cells(), grid.runtime
-        recipes = [
-            planned.recipe for planned in plan_cells(grid, cells, cells, False).stages.values()
-        ]
-        needed = [
-            (name, split, recipe.tasks[name]) for recipe in recipes for name, split in recipe.splits
-        ]
+        cells = grid.cells()
+        models = plan_grid(grid, cells, cells, dry_run=False)[0].models.values()
+        used = [request.data for model in models for request in model.requests]
+        used += [task for model in models if model.stage for task in model.stage.data.values()]
+        found = {
+            (task.name, name, str(file.path))
+            for task in used
+            for name, split in task.splits.items()
+            for file in split.files
+        }
     else:
-        runtime = experiment = load_experiment({}, overrides, site_settings(profile))
-        needed = [
-            (name, split, task)
+        experiment = load_experiment({}, overrides, site_settings(profile))
+        found = {
+            (name, split, str(sources.fetch(source, experiment)))
             for name, task in known_tasks(experiment).items()
             for split in SPLITS
-        ]
-    found = {
-        (name, split, str(sources.fetch(source, runtime)))
-        for name, split, task in needed
-        for source in task.sources(split)
-        if config or source.path or source.url or source.hub
-    }
+            for source in task.sources(split)
+            if source.path or source.url or source.hub
+        }
     files = [{"task": name, "split": split, "path": path} for name, split, path in sorted(found)]
     emit({"files": files}, table(["task", "split", "file"], sorted(found)), as_json)
 
@@ -78,12 +79,13 @@ def check(file: Path, overrides: Overrides = None, as_json: Json = False) -> Non
 
     It takes a task's settings: kind, language, columns, labels and quoting.
     """
-    task = task_for_file(file, nested(parse_overrides(overrides or [])))
-    kind = task_kind(task.kind)
+    task, kind = task_for_file(file, nested(parse_overrides(overrides or [])))
     examples = Examples().extend(kind.read(file, task, task.language))
-    labels = dict.fromkeys(kind.classes, 0) | Counter(map(kind.gold_class, examples.usable))
+    labels = dict.fromkeys(kind.labels or kind.classes, 0) | Counter(
+        map(kind.gold_class, examples.usable)
+    )
     lines = [
-        f"{len(examples):,} usable rows: "
+        f"{len(examples):,} usable rows of {task.kind}: "
         + ", ".join(f"{count:,} {name}" for name, count in labels.items())
     ]
     if examples.skipped:

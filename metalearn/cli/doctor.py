@@ -1,3 +1,5 @@
+"""`metalearn doctor`."""
+
 from typing import Annotated
 
 import typer

@@ -1,14 +1,15 @@
 """Arranging stages into job arrays that respect their order, the site's array limit and a bound on running jobs."""
 
 import itertools
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 
 @dataclass
 class Array:
-    stages: list[str]
+    """Jobs that are submitted together."""
+
+    jobs: list[str]
     ranks: int
     parent: str | None
     """The stage that must succeed first."""
@@ -20,28 +21,35 @@ class Array:
 def arrange(
     parents: Mapping[str, str | None], ranks: Mapping[str, int], max_jobs: int, max_size: int
 ) -> list[Array]:
-    """`parents` gives, for each stage to submit, the unfinished stage that it waits for.
+    """`parents` gives each job to submit, with the unfinished stage that it waits for.
 
-    An array's elements share one dependency and one shape, so there is an array for each parent and rank count.
+    An array's elements share one dependency and one shape, so there is an array for each parent
+    and number of ranks. Every array comes after its parent's.
     """
+
+    def depth(name: str | None) -> int:
+        return 0 if name is None else 1 + depth(parents.get(name))
+
     groups: dict[tuple[str | None, int], list[str]] = {}
-    for name in sorted(parents, key=lambda name: parents[name] is not None):
+    for name in sorted(parents, key=depth):
         groups.setdefault((parents[name], ranks[name]), []).append(name)
     arrays = [
         Array(list(part), size, parent, at_once=max_jobs)
         for (parent, size), names in groups.items()
         for part in itertools.batched(names, max_size, strict=False)
     ]
-    children = Counter(parents.values())
-    if sum(name not in children for name in parents) > max_jobs:
-        first = [index for index, array in enumerate(arrays) if array.parent is None]
-        _share_lanes(arrays, first, [], max_jobs)
-        _share_lanes(arrays, list(range(len(first), len(arrays))), first, max_jobs)
+    # No more jobs can run at once than the tree has leaves.
+    if len(parents.keys() - set(parents.values())) > max_jobs:
+        for _, level in itertools.groupby(
+            range(len(arrays)), lambda index: depth(arrays[index].parent)
+        ):
+            members = list(level)
+            _share_lanes(arrays, members, list(range(members[0])), max_jobs)
     return arrays
 
 
 def _share_lanes(arrays: list[Array], members: list[int], before: list[int], max_jobs: int) -> None:
-    """SLURM bounds each array alone. So deal the arrays to lanes that share the bound, each taking one at a time."""
+    """SLURM bounds each array alone. So the bound is divided between lanes, which each run one array at a time."""
     lanes = min(max_jobs, len(members))
     for place, index in enumerate(members):
         lane = place % lanes

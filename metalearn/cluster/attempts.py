@@ -1,4 +1,4 @@
-"""Each try at a stage has a folder, out/jobs/STAGE/N, through which launcher, ranks and `status` talk."""
+"""Each try at a job has a folder, out/jobs/NAME/N, which launcher, ranks and `status` all read."""
 
 import json
 import re
@@ -6,16 +6,31 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from metalearn.files import read_versioned, write_json, write_text
+from metalearn.files import write_text
 from metalearn.paths import exists, matching
+from metalearn.records import StoredRecord
 
-FORMAT = 1
 _SRUN_REPORT = re.compile(r"srun: error: (\S+): tasks? (\d+)\S*: (.*)")
 _SLURM_VERDICT = re.compile(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+ (?:DUE TO (.*?) )?\*\*\*")
 
 
+class Submission(StoredRecord):
+    """Who runs an attempt: a SLURM job, or a launcher on this machine."""
+
+    FORMAT = 1
+
+    grid: str | None = None
+    slurm_id: str | None = None
+    logs: Path | None = None
+    launcher: str | None = None
+    evaluations: list[str] = []
+    """Those that a stage's job will make once it has trained."""
+
+
 @dataclass(frozen=True)
 class Attempt:
+    """One try at a stage, or at a batch of evaluations."""
+
     folder: Path
 
     @classmethod
@@ -46,18 +61,17 @@ class Attempt:
     def cause_file(self, rank: int) -> Path:
         return self.folder / f"rank-{rank}.cause"
 
-    def submit(self, **submission: Any) -> None:
-        """Record who runs it: a `slurm_id` with its `logs` folder, or a local `launcher`."""
-        write_json(self.folder / "submission.json", {"format": FORMAT, **submission})
+    def submit(self, submission: Submission) -> None:
+        submission.write(self.folder / "submission.json")
 
-    def submission(self) -> dict[str, Any]:
+    def submission(self) -> Submission | None:
         path = self.folder / "submission.json"
-        return read_versioned(path, FORMAT) if exists(path) else {}
+        return Submission.read(path) if exists(path) else None
 
     def log(self, rank: int = 0) -> Path:
         submission = self.submission()
-        if "slurm_id" in submission:
-            return Path(submission["logs"], f"{submission['slurm_id']}_{rank}_log.out")
+        if submission and submission.logs:
+            return submission.logs / f"{submission.slurm_id}_{rank}_log.out"
         return self.folder / f"rank-{rank}.log"
 
     def fail(self, rank: int, cause: str) -> None:

@@ -10,15 +10,18 @@ from pathlib import Path
 lazy import torch
 
 from metalearn.cluster import scheduler
-from metalearn.cluster.attempts import Attempt
+from metalearn.cluster.attempts import Attempt, Submission
 from metalearn.cluster.job import Job
 from metalearn.cluster.status import cancel, survey
 from metalearn.config.profile import Profile
 from metalearn.config.settings import Experiment
 from metalearn.errors import NotPrepared, UserError, describe
+from metalearn.evaluation.request import own_head
 from metalearn.paths import exists
+from metalearn.runs.job_tree import JobTree
+from metalearn.runs.plan import few_shot_evaluations, scored_tasks
 from metalearn.runs.prepare import Preparer
-from metalearn.training.recipe import recipes
+from metalearn.training.recipe import named_tasks, recipes
 from metalearn.training.software import versions
 lazy from metalearn.cluster.in_job import StageTask
 lazy from metalearn.cluster.pool import run_on_local_ranks
@@ -73,8 +76,13 @@ def _folder(folder: Path) -> str:
 
 def _data(experiment: Experiment) -> str:
     try:
-        for recipe in recipes(experiment, "doctor"):
-            Preparer(experiment, look_only=True).stage(recipe)
+        preparer = Preparer(experiment, look_only=True)
+        chain = recipes(experiment, "doctor")
+        model = preparer.model(chain[-1] if chain else experiment)
+        scored = [[own_head(task)] for task in scored_tasks(model.settings, experiment)]
+        for evaluations in scored + few_shot_evaluations(experiment, "doctor"):
+            task = named_tasks(experiment, [evaluations[0].task], "doctor")[evaluations[0].task]
+            preparer.request(model, task, evaluations, experiment.evaluate)
     except NotPrepared as absence:
         return f"{absence}; a launch or `metalearn data fetch` will see to that"
     return f"the data and {experiment.model} are ready to use offline"
@@ -116,10 +124,10 @@ def _ranks_in_a_job(experiment: Experiment, profile: Profile, wait_seconds: floa
     (job,) = slurm.submit(
         slurm.parameters(experiment.parallel.ranks), [StageTask(str(attempt.folder), 0)]
     )
-    attempt.submit(slurm_id=job, logs=str(slurm.logs))
+    attempt.submit(Submission(slurm_id=job, logs=slurm.logs))
     deadline = time.monotonic() + wait_seconds
     try:
-        while (status := survey(out, {"doctor": None})["doctor"]).live and not exists(
+        while (status := survey(JobTree(out, {"doctor": None}))["doctor"]).live and not exists(
             attempt.outcome
         ):
             if time.monotonic() > deadline:
@@ -128,7 +136,7 @@ def _ranks_in_a_job(experiment: Experiment, profile: Profile, wait_seconds: floa
                 )
             time.sleep(3)
     finally:
-        cancel(survey(out, {"doctor": None}))
+        cancel(survey(JobTree(out, {"doctor": None})))
     if not exists(attempt.outcome):
         raise UserError(
             f"test job {job} {status.state}: {status.detail or 'it left no log; is `out` on a shared disk?'}"

@@ -1,9 +1,10 @@
-"""What follows each finished stage: the grid's tables, and giving back disk."""
+"""What follows each finished job: the grid's tables, and giving back disk."""
 
 from metalearn.cluster.status import submitted_by, survey
-from metalearn.report.tables import cell_results, write_tables
+from metalearn.report.tables import write_tables
 from metalearn.runs.disk import prune_models
 from metalearn.runs.manifest import Manifest
+from metalearn.runs.results import cell_results
 
 
 def gather(manifest: Manifest) -> None:
@@ -18,4 +19,4 @@ def gather(manifest: Manifest) -> None:
 
 def is_settled(manifest: Manifest) -> bool:
     """Whether nothing more will happen without a new launch."""
-    return not any(status.live for status in survey(manifest.out, manifest.parents).values())
+    return not any(status.live for status in survey(manifest.jobs).values())

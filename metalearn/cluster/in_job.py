@@ -55,8 +55,8 @@ class StageTask:
                 attempt.fail(rank, describe(error))
                 print(f"error: {describe(error)}", file=sys.stderr, flush=True)
                 os._exit(1)  # after a failure, tearing down the process groups can hang
-            if rank == 0 and (grid := attempt.submission().get("grid")):
-                _gather(attempt.folder.parents[2], grid)
+            if rank == 0 and (submission := attempt.submission()) and submission.grid:
+                _gather(attempt.folder.parents[2], submission.grid)
 
     def _begin(self, attempt: Attempt, rank: int, stop: StopRequest) -> None:
         if exists(attempt.cancelled):
@@ -107,9 +107,8 @@ def requeue_unless_cancelled(max_requeues: int) -> bool:
 
 
 def _job_id() -> str:
-    if (
-        "SLURM_ARRAY_JOB_ID" in os.environ
-    ):  # for an array's last element, SLURM_JOB_ID is the whole array
+    # For an array's last element, SLURM_JOB_ID is the whole array.
+    if "SLURM_ARRAY_JOB_ID" in os.environ:
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     return os.environ["SLURM_JOB_ID"]
 

@@ -1,33 +1,38 @@
 """Launching a grid: submit what is neither finished nor under way, and nothing else."""
 
 import logging
+import math
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-
-from filelock import SoftFileLease
+from dataclasses import dataclass, field, replace
 
 from metalearn.cluster import scheduler
 from metalearn.cluster.arrays import Array, arrange
-from metalearn.cluster.attempts import Attempt
+from metalearn.cluster.attempts import Attempt, Submission
 from metalearn.cluster.gather import gather, is_settled
 from metalearn.cluster.job import Job
-from metalearn.cluster.local import LocalRunner
+from metalearn.cluster.local import LocalJob, LocalRunner
 from metalearn.cluster.machine import jobs_at_once
 from metalearn.cluster.status import Status, cancel, launcher_lock, survey
 from metalearn.config.grid import Cell, Grid, select
 from metalearn.config.profile import Profile
 from metalearn.errors import UserError
-from metalearn.runs.disk import DiskEstimate, estimate_disk
-from metalearn.runs.folders import StageFolder
-from metalearn.runs.locks import Lock
+from metalearn.evaluation.adapt import adaptation
+from metalearn.files import digest
+from metalearn.runs.disk import DiskEstimate, estimate_disk, model_bytes
+from metalearn.runs.execute import Work
+from metalearn.runs.folders import StageFolder, finished_evaluations
+from metalearn.runs.job_tree import EvaluationBatch, JobTree
+from metalearn.runs.locks import Lock, launch_lease
 from metalearn.runs.manifest import Manifest
-from metalearn.runs.plan import Plan, plan_cells
+from metalearn.runs.plan import Plan, PlannedModel, plan_grid
 from metalearn.tracking.runs import log_summary
 lazy from metalearn.cluster.slurm import Slurm
 
 log = logging.getLogger(__name__)
+
+_TRAININGS_IN_A_JOB, _MOST_TRAINING_JOBS = 20, 4
 
 
 @dataclass
@@ -43,63 +48,46 @@ class Launch:
     plan: Plan = field(init=False)
     manifest: Manifest = field(init=False)
     chosen: list[Cell] = field(init=False)
+    tree: JobTree = field(init=False)
+    """The jobs of the chosen cells."""
     statuses: dict[str, Status] = field(init=False)
+    """Of those jobs, as the launch found them."""
     to_run: list[str] = field(init=False)
+    """The stages that this launch starts."""
+    batches_to_run: list[str] = field(init=False)
+    evaluations_to_run: int = field(init=False)
     disk: DiskEstimate = field(init=False)
     scripts: list[str] = field(default_factory=list, init=False)
 
+    @property
+    def started(self) -> list[str]:
+        return [*self.to_run, *self.batches_to_run]
+
     def go(self) -> None:
+        """Submit the jobs and return or, on this machine, return when they have ended."""
         grid, out = self.grid, self.grid.runtime.out
         cells = grid.cells()
-        chosen = select(cells, self.only)
+        self.chosen = select(cells, self.only)
         self._check_layouts(
-            {experiment.parallel.ranks for cell in chosen for experiment in cell.experiments}
+            {one.parallel.ranks for cell in self.chosen for one in cell.experiments}
         )
-        self.chosen, self.plan = chosen, plan_cells(grid, cells, chosen, self.dry_run)
-        parents = {name: planned.parent for name, planned in self.plan.stages.items()}
-        shown = grid.settings.model_dump(
-            include={"quoted", "quoted_by_type", "note", "keep_models"}
-        )
-        self.manifest = Manifest(
-            out, grid.name, self.plan.cells, parents, wandb=grid.runtime.wandb.model_dump(), **shown
-        )
+        self.plan, self.manifest = plan_grid(grid, cells, self.chosen, self.dry_run)
         if self.dry_run:
             self._decide()
             if self.profile:
                 self.scripts = self._slurm.scripts(self._arrays(), self._live_jobs())
             return
-        (out / ".locks").mkdir(parents=True, exist_ok=True)
         with ExitStack() as until_done:
-            # A lease, not flock: two login nodes may share a disk that has no working flock.
-            with SoftFileLease(out / ".locks" / "launch"):
+            with launch_lease(out):
                 self._decide()
-                if self.disk.models > self.disk.free:
-                    raise UserError(
-                        f"{grid.name} needs {self.disk}. Choose another `out`, or set keep_models=best"
-                    )
-                log.info(
-                    "%s: %d of %d stages to run; %s",
-                    grid.name,
-                    len(self.to_run),
-                    len(self.statuses),
-                    self.disk,
-                )
-                self.manifest.save()
-                for name in self.statuses:
-                    StageFolder(out, name).tidy_after_a_kill()
-                gather(self.manifest)
-                cancel({name: self.statuses[name] for name in self.to_run})
+                self._begin()
                 if self.profile:
-                    self._slurm.submit_arrays(
-                        self._arrays(), self._live_jobs(), self._attempt, grid.name
-                    )
+                    self._slurm.submit_arrays(self._arrays(), self._live_jobs(), self._attempt)
                     return
-                attempts = self._claim(until_done)
-            if attempts:
-                LocalRunner(self.plan.stages, attempts, self._at_once).run(
-                    lambda: gather(self.manifest)
-                )
-        if self.to_run and is_settled(self.manifest):
+                local_jobs = self._claim(until_done)
+            if local_jobs:
+                LocalRunner(out, local_jobs, self._at_once).run(lambda: gather(self.manifest))
+        if self.started and is_settled(self.manifest):
             log_summary(self.manifest)
 
     def _check_layouts(self, rank_counts: set[int]) -> None:
@@ -121,45 +109,136 @@ class Launch:
             raise
 
     def _decide(self) -> None:
-        parents, out = self.plan.parents, self.grid.runtime.out
-        self.statuses, self.to_run = survey(out, parents), []
-        for name, status in self.statuses.items():
+        """Find the stages and the batches of evaluations to start."""
+        out, name = self.plan.out, self.grid.name
+        earlier = Manifest.load(out, name).batches if Manifest.is_launched(out, name) else {}
+        tree = replace(self.plan.jobs, batches=earlier)
+        statuses, parents, self.to_run = survey(tree), tree.parents, []
+
+        def is_coming(job: str) -> bool:
             # A queued job whose parent has failed is doomed, though SLURM may not have said so yet.
-            doomed = status.state == "queued" and status.job and parents[name] in self.to_run
-            if doomed or not (status.live or status.state == "done"):
-                self.to_run.append(name)
-        stages = [self.plan.stages[name] for name in self.to_run]
-        self.disk = estimate_disk(stages, self.grid.settings.keep_models, self._at_once, out)
+            status = statuses[job]
+            return status.live and not (
+                status.state == "queued" and status.job and parents[job] in self.to_run
+            )
+
+        for stage in tree.stages:
+            if statuses[stage].state != "done" and not is_coming(stage):
+                self.to_run.append(stage)
+        under_way = {job: batch for job, batch in earlier.items() if is_coming(job)}
+        self._doomed = {
+            job: statuses[job] for job in statuses if statuses[job].live and not is_coming(job)
+        }
+
+        new: dict[str, EvaluationBatch] = {}
+        self.evaluations_to_run = adapted_models = 0
+        for model in map(self.plan.models.__getitem__, self.plan.wanted):
+            wanted = self.plan.wanted[model.name]
+            missing = wanted - finished_evaluations(out, model.name)
+            missing.difference_update(
+                *(one.evaluations for one in under_way.values() if one.model == model.name)
+            )
+            missing.difference_update(_evaluations_of_live_stage(statuses.get(model.name)))
+            self.evaluations_to_run += len(missing)
+            adapted_models += model_bytes(model) * len(missing & model.saving_a_model())
+            # A stage that is trained again may get other weights, which have no evaluations yet.
+            new |= _batches(
+                model, wanted - model.with_stage if model.name in self.to_run else missing
+            )
+        self.batches_to_run = list(new)
+        self.manifest = self.manifest.model_copy(update={"batches": under_way | new})
+        ours = {job: batch for job, batch in under_way.items() if batch.model in self.plan.wanted}
+        self.tree = replace(tree, batches=ours | new)
+        self.statuses = {
+            job: Status("new") if job in new else statuses[job] for job in self.tree.parents
+        }
+        stages = [self.plan.models[stage] for stage in self.to_run]
+        self.disk = estimate_disk(
+            stages, self.manifest.keep_models, self._at_once, out, adapted_models
+        )
+
+    def _begin(self) -> None:
+        name, out = self.grid.name, self.plan.out
+        if self.disk.models > self.disk.free:
+            raise UserError(
+                f"{name} needs {self.disk}. Choose another `out`, or set keep_models=best"
+            )
+        stages = f"{len(self.to_run)} of {len(self.tree.stages)} stages"
+        log.info(
+            "%s: %s and %d evaluations to run; %s", name, stages, self.evaluations_to_run, self.disk
+        )
+        self.manifest.save()
+        for stage in self.tree.stages:
+            StageFolder(out, stage).tidy_after_a_kill()
+        gather(self.manifest)
+        cancel(self._doomed)
+
+    def _model_of(self, job: str) -> PlannedModel:
+        batch = self.tree.batches.get(job)
+        return self.plan.models[batch.model if batch else job]
+
+    def _work(self, job: str) -> Work:
+        if batch := self.tree.batches.get(job):
+            return self._model_of(job).evaluating(set(batch.evaluations))
+        return self._model_of(job).training(self.plan.wanted[job])
 
     def _live_jobs(self) -> dict[str, str]:
-        return {
-            name: status.job for name, status in self.statuses.items() if status.live and status.job
-        }
+        return {name: one.job for name, one in self.statuses.items() if one.live and one.job}
 
     def _arrays(self) -> list[Array]:
         unfinished = {name for name, status in self.statuses.items() if status.state != "done"}
+        parents = self.tree.parents
         waits_for = {
-            name: parent if (parent := self.plan.stages[name].parent) in unfinished else None
-            for name in self.to_run
+            job: parents[job] if parents[job] in unfinished else None for job in self.started
         }
-        for parent in set(waits_for.values()) - {None, *self.to_run, *self._live_jobs()}:
-            raise UserError(f"{parent} is running outside SLURM. Wait for it, or cancel it")
-        ranks = {name: self.plan.stages[name].runtime.parallel.ranks for name in self.to_run}
+        if outside := set(filter(None, waits_for.values())) - {*self.to_run, *self._live_jobs()}:
+            raise UserError(f"{min(outside)} is running outside SLURM. Wait for it, or cancel it")
+        ranks = {job: self._model_of(job).runtime.parallel.ranks for job in self.started}
         return arrange(waits_for, ranks, self._at_once, self._array_limit)
 
-    def _attempt(self, name: str) -> Attempt:
-        planned, attempt = self.plan.stages[name], Attempt.new(self.grid.runtime.out, name)
-        assert planned.stage
-        job = Job(runtime=planned.runtime, stages=[planned.stage], group=self.grid.name)
+    def _attempt(self, name: str) -> tuple[Attempt, Submission]:
+        """A new attempt, and its record but for who runs it."""
+        attempt, work = Attempt.new(self.plan.out, name), self._work(name)
+        job = Job(runtime=self._model_of(name).runtime, work=[work], group=self.grid.name)
         attempt.job.write_text(job.model_dump_json(), encoding="utf-8")
-        return attempt
+        return attempt, Submission(
+            grid=self.grid.name, evaluations=work.evaluations if work.stage else []
+        )
 
-    def _claim(self, until_done: ExitStack) -> dict[str, Attempt]:
+    def _claim(self, until_done: ExitStack) -> dict[str, LocalJob]:
         launcher = uuid.uuid4().hex[:12]
-        lock = Lock(launcher_lock(self.grid.runtime.out, launcher))
+        lock = Lock(launcher_lock(self.plan.out, launcher))
         lock.try_to_take()  # its name is new, so nobody has it
         until_done.callback(lock.release)
-        attempts = {name: self._attempt(name) for name in self.to_run}
-        for attempt in attempts.values():
-            attempt.submit(grid=self.grid.name, launcher=launcher)
-        return attempts
+        local_jobs, parents = {}, self.tree.parents
+        for name in self.started:
+            attempt, submission = self._attempt(name)
+            attempt.submit(submission.model_copy(update={"launcher": launcher}))
+            local_jobs[name] = LocalJob(
+                attempt, parents[name], self._model_of(name).runtime.parallel.ranks
+            )
+        return local_jobs
+
+
+def _evaluations_of_live_stage(status: Status | None) -> list[str]:
+    submission = status and status.live and status.attempt and status.attempt.submission()
+    return submission.evaluations if submission else []
+
+
+def _batches(model: PlannedModel, names: set[str]) -> dict[str, EvaluationBatch]:
+    """One job for the evaluations that only read the model, and a few for those that train it."""
+    ordered = [name for name in model.evaluations if name in names]
+    training = [
+        name
+        for name in ordered
+        if (one := model.evaluations[name]).shots and adaptation(one.adapt).trains
+    ]
+    jobs = min(_MOST_TRAINING_JOBS, math.ceil(len(training) / _TRAININGS_IN_A_JOB))
+    parts = [sorted(names.difference(training)), *(training[job::jobs] for job in range(jobs))]
+    return {
+        f"evaluate-{digest([model.name, part])[:12]}": EvaluationBatch(
+            model=model.name, evaluations=part
+        )
+        for part in parts
+        if part
+    }

@@ -15,7 +15,7 @@ from submitit.slurm.slurm import _make_sbatch_string
 
 from metalearn.cluster import scheduler
 from metalearn.cluster.arrays import Array
-from metalearn.cluster.attempts import Attempt
+from metalearn.cluster.attempts import Attempt, Submission
 from metalearn.cluster.in_job import StageTask
 from metalearn.cluster.snapshot import snapshot_path, take_snapshot
 from metalearn.config.profile import Profile
@@ -107,13 +107,13 @@ class Slurm:
         """With made-up job ids where one array waits for another."""
         ids, job_of = [f"ARRAY{number + 1}" for number in range(len(arrays))], dict(job_of)
         for array, array_id in zip(arrays, ids, strict=True):
-            many = len(array.stages) > 1
+            many = len(array.jobs) > 1
             job_of |= {
                 name: f"{array_id}_{index}" if many else array_id
-                for index, name in enumerate(array.stages)
+                for index, name in enumerate(array.jobs)
             }
         return [
-            self.script(self.array_parameters(array, job_of, ids), len(array.stages))
+            self.script(self.array_parameters(array, job_of, ids), len(array.jobs))
             for array in arrays
         ]
 
@@ -132,23 +132,22 @@ class Slurm:
         self,
         arrays: Sequence[Array],
         job_of: Mapping[str, str],
-        attempt: Callable[[str], Attempt],
-        grid: str,
+        attempt: Callable[[str], tuple[Attempt, Submission]],
     ) -> None:
         job_of, ids = dict(job_of), list[str]()
         for number, array in enumerate(arrays):
-            attempts = [attempt(name) for name in array.stages]
-            tasks = [StageTask(str(one.folder), self.profile.max_requeues) for one in attempts]
+            attempts = [attempt(name) for name in array.jobs]
+            tasks = [StageTask(str(one.folder), self.profile.max_requeues) for one, _ in attempts]
             try:
                 jobs = self.submit(self.array_parameters(array, job_of, ids), tasks)
             except UserError as error:
-                queued = sum(len(earlier.stages) for earlier in arrays[:number])
+                queued = sum(len(earlier.jobs) for earlier in arrays[:number])
                 raise UserError(
-                    f"{error} ({queued} stages were submitted; launch again for the rest)"
+                    f"{error} ({queued} jobs were submitted; launch again for the rest)"
                 ) from None
-            for one, job in zip(attempts, jobs, strict=True):
-                one.submit(grid=grid, slurm_id=job, logs=str(self.logs))
-            job_of |= dict(zip(array.stages, jobs, strict=True))
+            for (one, submission), job in zip(attempts, jobs, strict=True):
+                one.submit(submission.model_copy(update={"slurm_id": job, "logs": self.logs}))
+            job_of |= dict(zip(array.jobs, jobs, strict=True))
             ids.append(jobs[0].partition("_")[0])
 
 

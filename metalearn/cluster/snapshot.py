@@ -19,7 +19,7 @@ def _files() -> dict[Path, Path]:
     built_in = [
         path
         for path in descendants(BUILT_IN_ROOT / "configs")
-        if path.suffix in (".yaml", ".tsv", ".jsonl")
+        if path.suffix in (".yaml", ".tsv", ".json", ".jsonl")
     ]
     return code | {path.relative_to(BUILT_IN_ROOT): path for path in built_in}
 

@@ -1,4 +1,4 @@
-"""The state of each stage, from its files and at most one `squeue`."""
+"""The state of each job, from its files and at most one `squeue`."""
 
 import functools
 from collections.abc import Mapping
@@ -9,16 +9,22 @@ from typing import Literal
 from metalearn.cluster import scheduler
 from metalearn.cluster.attempts import Attempt
 from metalearn.paths import exists, matching
-from metalearn.runs.folders import StageFolder, to_run
+from metalearn.runs.folders import StageFolder
+from metalearn.runs.job_tree import JobTree
 from metalearn.runs.locks import is_held
+
+DID_NOT_FINISH = ("failed", "blocked", "cancelled")
 
 
 @dataclass(frozen=True)
 class Status:
+    """The state of a stage, or of a batch of evaluations."""
+
     state: Literal["done", "running", "queued", "failed", "blocked", "cancelled", "new"]
     detail: str = ""
     attempt: Attempt | None = None
     job: str | None = None
+    """Its id in SLURM."""
 
     @property
     def live(self) -> bool:
@@ -30,62 +36,68 @@ def launcher_lock(out: Path, launcher: str) -> Path:
     return out / ".locks" / f"launcher-{launcher}"
 
 
-def survey(out: Path, parents: Mapping[str, str | None]) -> dict[str, Status]:
-    """`parents` must list each stage after its parent."""
+def survey(jobs: JobTree) -> dict[str, Status]:
+    """The status of every job of the tree."""
+    out, parents = jobs.out, jobs.parents
     live_jobs = functools.cache(scheduler.live_jobs)
     lives = functools.cache(lambda launcher: is_held(launcher_lock(out, launcher)))
 
     def unfinished(name: str) -> Status:
-        attempt = Attempt.latest(out, name)
-        submission = attempt.submission() if attempt else {}
-        if (
-            not attempt or not submission or exists(attempt.outcome)
-        ):  # what it made has since been deleted
-            return Status("new", StageFolder(out, name).progress())
-        job, started = submission.get("slurm_id"), exists(attempt.log())
+        attempt, progress = Attempt.latest(out, name), StageFolder(out, name).progress()
+        submission = attempt and attempt.submission()
+        # An attempt that succeeded means that what it made has since been deleted.
+        if not attempt or not submission or exists(attempt.outcome):
+            return Status("new", progress)
+        job, started = submission.slurm_id, exists(attempt.log())
         if exists(attempt.cancelled):
-            return Status("cancelled", StageFolder(out, name).progress(), attempt, job)
+            return Status("cancelled", progress, attempt, job)
         if job and job in live_jobs():
             state, reason = live_jobs()[job]
             if state == "PENDING":
                 return Status("queued", "" if reason == "None" else reason, attempt, job)
-            return Status("running", StageFolder(out, name).progress(), attempt, job)
-        if (
-            not job
-            and lives(submission["launcher"])
-            and not any(matching(attempt.folder, "*.cause"))
-        ):
-            return Status(
-                "running" if started else "queued", StageFolder(out, name).progress(), attempt
-            )
+            return Status("running", progress, attempt, job)
+        if not job and lives(submission.launcher) and not matching(attempt.folder, "*.cause"):
+            return Status("running" if started else "queued", progress, attempt)
         parent = parents[name]
-        if not started and parent and statuses[parent].state in ("failed", "blocked", "cancelled"):
+        if not started and parent and statuses[parent].state in DID_NOT_FINISH:
             return Status("blocked", f"{parent} did not finish", attempt, job)
         cause = attempt.cause() if started else None
         return Status("failed" if cause else "cancelled", cause or "", attempt, job)
 
     statuses: dict[str, Status] = {}
-    left = set(to_run(out, dict(parents)))
+    left = set(jobs.to_run())
     for name in parents:
         status = unfinished(name) if name in left else Status("done")
         # It may have finished, and left the queue, since the disk was read.
-        finished_since = name in left and not status.live and exists(StageFolder(out, name).model)
+        finished_since = name in left and not status.live and jobs.has_output(name)
         statuses[name] = Status("done") if finished_since else status
     return statuses
 
 
 def submitted_by(out: Path, grid: str) -> set[str]:
-    """The stages whose latest attempt was this grid's."""
-    attempts = {path.name: Attempt.latest(out, path.name) for path in matching(out, "jobs/*")}
-    return {
-        name
-        for name, attempt in attempts.items()
-        if attempt and attempt.submission().get("grid") == grid
-    }
+    """The jobs whose latest attempt was this grid's."""
+    submitted = set()
+    for path in matching(out / "jobs"):
+        attempt = Attempt.latest(out, path.name)
+        if (submission := attempt and attempt.submission()) and submission.grid == grid:
+            submitted.add(path.name)
+    return submitted
+
+
+def anything_under_way(out: Path) -> list[str]:
+    """The names of all the jobs in `out` that are running or queued, whoever started them."""
+    names = [path.name for path in matching(out / "jobs")]
+    statuses = survey(JobTree(out, dict.fromkeys(names)))
+    locked = [
+        path.stem
+        for path in matching(out, "*.partial")
+        if is_held(StageFolder(out, path.stem).lock)
+    ]
+    return sorted({*locked, *(name for name, status in statuses.items() if status.live)})
 
 
 def cancel(statuses: Mapping[str, Status]) -> list[str]:
-    """Stop the live stages. They save if they can, and nothing requeues them."""
+    """Stop the live jobs. They save if they can, and nothing requeues them."""
     live = {name: status for name, status in statuses.items() if status.live}
     for status in live.values():
         if status.attempt:

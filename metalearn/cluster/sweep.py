@@ -15,7 +15,7 @@ from metalearn.config.experiment import load_experiment, resolve
 from metalearn.config.overrides import merge, parse_overrides
 from metalearn.config.profile import Profile, site_settings
 from metalearn.errors import UserError, describe
-from metalearn.runs.prepare import Preparer
+from metalearn.runs.plan import Plan
 from metalearn.training.recipe import recipes
 lazy from metalearn.tracking.upload import reaching_server
 
@@ -74,13 +74,16 @@ class Sweep:
             *(first | {name: value} for name, options in values.items() for value in options[1:]),
         ]
         experiments = [load_experiment(self._config, trial, self._fixed) for trial in trials]
-        preparer = Preparer(self.experiment)
-        for chain in [recipes(experiment, self.name) for experiment in experiments]:
-            if not chain[-1].chosen_on:
+        for experiment in experiments:
+            chain = recipes(experiment, self.name)
+            if not chain or not chain[-1].chosen_on:
                 raise UserError(
-                    f"{self.name}: its last stage has no dev set, so trials would have nothing to report"
+                    f"{self.name}: its last stage has no dev set, "
+                    "so trials would have nothing to report"
                 )
-            preparer.stage(chain[-1])
+        plan = Plan(self.experiment)
+        for experiment in experiments:
+            plan.add(experiment, self.name)
         return max(experiment.parallel.ranks for experiment in experiments)
 
     def create(self) -> str:

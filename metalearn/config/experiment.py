@@ -15,6 +15,7 @@ from metalearn.config.documents import (
 )
 from metalearn.config.overrides import merge, nested
 from metalearn.config.settings import SPLITS, Experiment, Task
+from metalearn.config.stages import STAGE_SECTIONS
 from metalearn.errors import UserError
 from metalearn.paths import is_dir, is_file
 
@@ -56,10 +57,9 @@ def resolve(settings: Mapping[str, Any], folder: Path, seen: tuple[Path, ...] = 
         if isinstance(document.get(key), str | Path):
             path = _absolute(document[key], folder)
             document[key] = path if is_there(Path(path)) else str(document[key])
-    for role in ("train", "finetune"):
-        match document.get(role):
-            case {"dreca": {"model": str(model)}} if is_dir(Path(_absolute(model, folder))):
-                document = merge(document, {role: {"dreca": {"model": _absolute(model, folder)}}})
+    for section in STAGE_SECTIONS:
+        if section in document:
+            document[section] = _anchor_models(document[section], folder)
     if isinstance(document.get("tasks"), dict):
         document["tasks"] = {
             name: _anchor_task(task, folder) for name, task in document["tasks"].items()
@@ -98,6 +98,18 @@ def _sources_document(path: Path) -> Document:
 
 def _absolute(path: str | Path, folder: Path) -> str:
     return str(folder.absolute() / Path(path).expanduser())
+
+
+def _anchor_models(settings: Any, folder: Path) -> Any:
+    """Within a stage's settings too, a `model` is a folder if one of that name is there."""
+    if isinstance(settings, list):
+        return [_anchor_models(item, folder) for item in settings]
+    if not isinstance(settings, dict):
+        return settings
+    anchored = {key: _anchor_models(value, folder) for key, value in settings.items()}
+    if isinstance(model := anchored.get("model"), str) and is_dir(Path(_absolute(model, folder))):
+        anchored["model"] = _absolute(model, folder)
+    return anchored
 
 
 def _anchor_task(task: Any, folder: Path) -> Any:

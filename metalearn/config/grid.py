@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,15 +13,17 @@ from metalearn.config.experiment import resolve
 from metalearn.config.overrides import merge
 from metalearn.config.profile import Profile, site_settings
 from metalearn.config.settings import Experiment, Settings
+from metalearn.config.stages import STAGE_SECTIONS
 from metalearn.errors import UserError, suggestion
 
 MAX_EXPERIMENTS = 20_000
 KeepModels = Literal["all", "final", "best", "none"]
 Axes = dict[str, list[Any] | dict[str | int, dict[str, Any] | None]]
-_STAGES = ("train", "finetune")
 
 
 class Row(Settings):
+    """Cells that a grid has besides those of its axes."""
+
     name: str
     """The row's label."""
     settings: dict[str, Any] = {}
@@ -30,25 +32,35 @@ class Row(Settings):
     """The row's own axes. Of the grid's, it takes only `seed`."""
     published: dict[str, list[float]] = {}
     """Published figures, in the order of the row's cells, under the place where they stand."""
+    baseline: str | None = None
+    """The row or cell that this row's cells are compared with."""
 
 
 class Quoted(Settings):
+    """A figure from elsewhere, shown beside ours."""
+
     name: str
     figure: float
     citation: str
 
 
 class QuotedByType(Settings):
+    """DROP figures from elsewhere, by type of answer."""
+
     name: str
     figures: dict[str, dict[str, tuple[float, float]]]
     """By task, and by type of answer or `all`: EM and F1 under DROP's official metric."""
 
 
 class GridSettings(Settings):
+    """What a grid file may say besides an experiment's settings."""
+
     axes: Axes = {}
     """Each axis is a setting with a list of values, or any name with a map from labels to settings."""
     rows: list[Row] = []
     """Further cells."""
+    baseline: str | None = None
+    """The row or cell that all others are compared with, unless their row names another."""
     quoted: list[Quoted] = []
     """Figures from elsewhere to show in the report, each with its `name`, `figure` and `citation`."""
     quoted_by_type: list[QuotedByType] = []
@@ -69,10 +81,17 @@ class Cell:
     experiments: list[Experiment]
     published: float | None = None
     citation: str | None = None
+    baseline: str | None = None
+    """The name of the cell that it is compared with."""
 
     @property
     def name(self) -> str:
         return cell_name(self.labels)
+
+    @property
+    def published_as(self) -> tuple[str | None, float | None, str | None]:
+        """Equal for the cells of two grids that stand for the same published figure."""
+        return self.citation, self.published, self.labels.get("finetune")
 
 
 def cell_name(labels: Mapping[str, str]) -> str:
@@ -80,6 +99,8 @@ def cell_name(labels: Mapping[str, str]) -> str:
 
 
 class Grid:
+    """A grid file, with its overrides and its site's settings."""
+
     def __init__(
         self,
         name: str,
@@ -106,7 +127,23 @@ class Grid:
             raise UserError(
                 f"{self.name} has {count:,} experiments, and the limit is {MAX_EXPERIMENTS:,}"
             )
-        return [cell for row, labels in rows for cell in self._cells_of(row, labels, seeds or [{}])]
+        cells = [
+            cell for row, labels in rows for cell in self._cells_of(row, labels, seeds or [{}])
+        ]
+        return [replace(cell, baseline=self._baseline_of(cell, cells)) for cell in cells]
+
+    def _baseline_of(self, cell: Cell, cells: list[Cell]) -> str | None:
+        """Of the cells that its `baseline` names, the one that shares most labels with it."""
+        if cell.baseline is None:
+            return None
+        named = [other for other in cells if cell.baseline in (other.name, other.labels.get("row"))]
+        if not named:
+            advice = suggestion(cell.baseline, (other.name for other in cells))
+            raise UserError(
+                f"{self.name}: the baseline '{cell.baseline}' is no row or cell; {advice}"
+            )
+        nearest = max(named, key=lambda other: len(other.labels.items() & cell.labels.items()))
+        return None if nearest is cell else nearest.name
 
     def _cells_of(
         self, row: Row, row_label: dict[str, str], seeds: list[Document]
@@ -128,10 +165,15 @@ class Grid:
             }
             layers = [resolve(row.settings, self._folder), *(settings for _, settings in chosen)]
             documents = [self._combine([*layers, seed]) for seed in seeds]
-            if len(combinations) == 1 or any(documents[0][stage] is not None for stage in _STAGES):
+            has_work = any(
+                documents[0].get(key) is not None for key in (*STAGE_SECTIONS, "evaluate")
+            )
+            if has_work or len(combinations) == 1:
                 origin = f"{self.name}, cell {cell_name(labels)}"
                 experiments = [validate(Experiment, document, origin) for document in documents]
-                yield Cell(labels, experiments, figure, place)
+                yield Cell(
+                    labels, experiments, figure, place, row.baseline or self.settings.baseline
+                )
 
     def _choices(self, axis: str, values: list[Any] | dict[Any, Any]) -> list[tuple[str, Document]]:
         if not values:
@@ -167,22 +209,28 @@ class Grid:
                 else {"method": value}
             }
         if axis == "shot":
-            return {f"{stage}.shot": value for stage in _STAGES}
+            return {f"{stage}.shot": value for stage in STAGE_SECTIONS}
         return {axis: value}
 
     def _combine(self, layers: list[Document]) -> Document:
         """A stage that a cell removes stays removed, and an axis or override that only tunes one adds none."""
         document = functools.reduce(merge, [*layers, self._last], self._base)
         row, *choices = layers
-        for stage in _STAGES:
+        for stage in STAGE_SECTIONS:
             removed = any(layer.get(stage, {}) is None for layer in (*layers, self._last))
             asked_for = any(layer.get(stage) is not None for layer in (self._base, row)) or any(
-                isinstance(layer.get(stage), dict) and layer[stage].keys() & {"method", "tasks"}
-                for layer in choices
+                _defines_a_stage(layer.get(stage)) for layer in choices
             )
             if removed or not asked_for:
                 document[stage] = None
         return document
+
+
+def _defines_a_stage(section: Any) -> bool:
+    """False for settings that only tune a stage."""
+    return isinstance(section, list) or (
+        isinstance(section, dict) and bool(section.keys() & {"method", "tasks"})
+    )
 
 
 def load_grid(

@@ -47,6 +47,27 @@ def merge(base: Document, changes: Document, lengths_displace: bool = True) -> D
     if lengths_displace and any(changes.get(unit) is not None for unit in _LENGTHS):
         merged = {key: value for key, value in base.items() if key not in _LENGTHS}
     for key, value in changes.items():
-        both_sections = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = merge(merged[key], value, lengths_displace) if both_sections else value
+        earlier = merged.get(key)
+        if isinstance(value, dict) and isinstance(earlier, dict):
+            merged[key] = merge(earlier, value, lengths_displace)
+        elif isinstance(value, dict) and isinstance(earlier, list) and key == "train":
+            merged[key] = _merge_into_chain(earlier, value)
+        else:
+            merged[key] = value
     return merged
+
+
+def _merge_into_chain(stages: list[Any], changes: Document) -> list[Any]:
+    """`train.0.lr` changes the first stage of a list, and `train.lr` the last."""
+    numbered = {int(key): value for key, value in changes.items() if str(key).isdecimal()}
+    for_last = {key: value for key, value in changes.items() if not str(key).isdecimal()}
+    stages = list(stages)
+    for number, settings in [(len(stages) - 1, for_last), *numbered.items()]:
+        if not 0 <= number < len(stages):
+            raise UserError(
+                f"there is no train.{number}: `train` lists {len(stages)} stage(s), from 0"
+            )
+        if not isinstance(settings, dict) or not isinstance(stages[number], dict):
+            raise UserError(f"train.{number} must be a stage's settings")
+        stages[number] = merge(stages[number], settings)
+    return stages

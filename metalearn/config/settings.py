@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -23,11 +23,19 @@ SPLITS = ("train", "dev", "test")
 
 
 def _split_commas(value: Any) -> Any:
-    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+    if isinstance(value, str):
+        return [name.strip() for name in value.split(",")]
+    if isinstance(value, list):  # YAML reads a name like 1 as a number
+        return [str(name) if type(name) is int else name for name in value]
+    return value
 
 
 def _one_or_many(value: Any) -> Any:
     return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _without_repeats[T](values: list[T]) -> list[T]:
+    return list(dict.fromkeys(values))
 
 
 def _from_environment(name: str) -> Path | None:
@@ -46,10 +54,12 @@ TaskNames = Annotated[Names, AfterValidator(lambda names: sorted(set(names)))]
 TaskName = Annotated[str, Field(pattern=r"^\w[\w.+ -]*$")]
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-Kernels = Literal["auto", "packed", "varlen", "compiled", "graphs"]
+Kernels = Literal["auto", "packed", "varlen", "graphs"]
 
 
 class Settings(BaseModel):
+    """A section of settings. An unknown name in it is an error."""
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
@@ -66,7 +76,7 @@ class ReadOptions(Settings):
     columns: dict[str, str | PositiveInt] = {}
     """The column of each field: its name in the header, or its number from 1 in a file with no header."""
     labels: Names | dict[str | int, str | None] | None = None
-    """What the file's labels mean: names in the order of its integers, or a map (null: no gold label)."""
+    """The labels' names, in the order of the file's integers; or a map to them (null: no gold)."""
     quoting: Literal["auto", "csv", "none"] = "auto"
     """Whether `"` encloses a field (csv) or is ordinary text (none)."""
     passages: Annotated[str, Field(pattern=r"^[1-9]\d*-\d*$")] | None = None
@@ -125,7 +135,7 @@ class Task(ReadOptions):
     """A data set. Its `columns`, `labels` and `quoting` hold for each source that states none."""
 
     kind: str = "nli"
-    """nli, qa, drop (number-aware), drop-span (one span for every answer), or one that you registered."""
+    """classification, nli, qa, drop (number-aware), drop-span (one span), or your own."""
     language: str | None = None
     """The language's code. From a file whose `language` column has several, only this one is read.
 
@@ -136,7 +146,7 @@ class Task(ReadOptions):
     """The rows that models are chosen on."""
     test: Sources = []
     """The rows that only the final model sees."""
-    swap_facts: bool = Field(False, exclude_if=lambda swap: not swap)
+    swap_facts: bool = False
     """For NLI, also train on three pairs made from each entailment, by replacing one of its rare words."""
 
     @model_validator(mode="after")
@@ -163,6 +173,14 @@ class Task(ReadOptions):
 class StageSettings(Settings):
     """What `train` and `finetune` take, whatever the method."""
 
+    NEUTRAL: ClassVar[dict[str, Any]] = {
+        "frozen_layers": None,
+        "layer_decay": 1,
+        "adam_beta1": 0.9,
+        "ema_decay": 0,
+    }
+    """A setting at such a value is no part of a stage's name, so adding one renames no stage."""
+
     method: str = "supervised"
     """supervised, reptile, protonet, maml, protomaml, or one that you registered."""
     tasks: TaskNames = []
@@ -170,7 +188,7 @@ class StageSettings(Settings):
     add_target: bool = False
     """Add the target to `tasks`."""
     score: TaskNames = []
-    """Further tasks to score this stage on. Experiments that list their targets here share the stage."""
+    """Further tasks to score this stage on."""
     examples_per_class: PositiveInt | None = None
     """Train on only this many of the target's examples of each class (or questions). The seed picks them."""
     steps: NonNegativeInt | None = None
@@ -181,10 +199,9 @@ class StageSettings(Settings):
     """AdamW's learning rate."""
     reasoning_lr_factor: PositiveFloat = 10.0
     """How many times `lr` DROP's number-aware heads learn at."""
-    # A setting with `exclude_if` is left out of a dump at that value, so that it does not enter such a stage's name.
-    frozen_layers: NonNegativeInt | None = Field(None, exclude_if=lambda layers: layers is None)
+    frozen_layers: NonNegativeInt | None = None
     """Leave the embeddings and this many of the lowest layers as they are. 0 freezes the embeddings alone."""
-    layer_decay: float = Field(1.0, gt=0, le=1, exclude_if=lambda decay: decay == 1)
+    layer_decay: float = Field(1.0, gt=0, le=1)
     """Each layer, and then the embeddings, learn at this share of the rate above. The heads learn at `lr`."""
     schedule: Literal["constant", "linear"] = "constant"
     """Whether the rate stays, or falls to 0 over the stage."""
@@ -192,13 +209,13 @@ class StageSettings(Settings):
     """The share of the steps over which the rate first rises."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's decay, on matrices and not on biases or norms."""
-    adam_beta1: Fraction = Field(0.9, exclude_if=lambda beta1: beta1 == 0.9)
+    adam_beta1: Fraction = 0.9
     """AdamW's momentum: the share of its mean gradient that a step keeps."""
     adam_epsilon: PositiveFloat = 1e-8
     """AdamW's epsilon."""
     clip: NonNegativeFloat = 5.0
     """The largest gradient norm. 0 turns clipping off."""
-    ema_decay: Fraction = Field(0.0, exclude_if=lambda decay: decay == 0)
+    ema_decay: Fraction = 0.0
     """Score and keep a moving average of the weights, which fades by this factor at each step. 0 turns it off."""
     eval_every: PositiveInt | None = None
     """Steps between scorings on dev. The default is a fifth of the stage, and at least 20."""
@@ -213,6 +230,15 @@ class StageSettings(Settings):
     def optimiser_copies(self) -> int:
         """The size of the optimiser's state in a checkpoint, in copies of the weights."""
         return 2
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that decide the result, which go into the stage's name."""
+        settings = self.model_dump(mode="json", exclude={"score"})
+        return {
+            key: value
+            for key, value in settings.items()
+            if (key, value) not in self.NEUTRAL.items()
+        }
 
     def training_tasks(self) -> list[str]:
         """Every task whose training rows the stage sees."""
@@ -242,6 +268,8 @@ class Memory(Settings):
 
 
 class Checkpointing(Settings):
+    """When a stage saves its progress."""
+
     minutes: PositiveFloat = 10.0
     """Time between checkpoints."""
     steps: PositiveInt | None = None
@@ -260,6 +288,8 @@ class MaxRows(Settings):
 
 
 class Wandb(Settings):
+    """Where runs are logged."""
+
     mode: Literal["auto", "offline", "disabled"] = "auto"
     """auto follows $WANDB_MODE, and otherwise is online if you are logged in and the server answers, else offline."""
     project: str = Field(default_factory=lambda: os.environ.get("WANDB_PROJECT") or "metalearn")
@@ -294,7 +324,7 @@ class Runtime(Settings):
     parallel: Parallel = Parallel()
     memory: Memory = Memory()
     kernels: Kernels = "packed"
-    """How the encoder runs: packed, varlen, graphs, compiled, or auto for the fastest that each stage can use."""
+    """How the encoder runs: packed, varlen, graphs, or auto for the fastest that each stage can use."""
     checkpoint: Checkpointing = Checkpointing()
     wandb: Wandb = Field(default_factory=Wandb)
 
@@ -310,8 +340,10 @@ class Runtime(Settings):
 
 
 class Lengths(Settings):
+    """How many tokens each kind of task keeps."""
+
     max_length: Annotated[int, Field(ge=8)] = 128
-    """Tokens kept of each NLI pair."""
+    """Tokens kept of each text or pair to classify."""
     qa_max_length: Annotated[int, Field(ge=16)] = 384
     """Tokens in each QA window. The question may take a sixth of them."""
     drop_max_length: Annotated[int, Field(ge=16)] = 512
@@ -320,11 +352,48 @@ class Lengths(Settings):
     """Passage tokens that one QA or DROP window shares with the next, up to half of those in it."""
 
 
-class Experiment(Lengths, Runtime):
+class ModelSettings(Lengths):
+    """What every stage and evaluation of an experiment has in common."""
+
     model: str = "FacebookAI/xlm-roberta-base"
-    """A folder, or a hub name with an optional `@revision`."""
+    """A folder, a finished stage's folder, or a hub name with an optional `@revision`."""
     seed: NonNegativeInt = 0
     """Decides new heads, sampling and dropout."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """auto is bf16 where the hardware has it, else fp32. Master weights are always fp32."""
+    dropout: Fraction = 0.1
+    """The rate of every dropout in the model."""
+    max_rows: MaxRows = MaxRows()
+
+    def lengths(self) -> Lengths:
+        return Lengths(**{name: getattr(self, name) for name in Lengths.model_fields})
+
+
+class Evaluate(Settings):
+    """The `evaluate` section: which tasks the last model is measured on, and with how many rows."""
+
+    tasks: Annotated[Names, AfterValidator(_without_repeats)] = []
+    """The tasks to evaluate on. The default is the target."""
+    shots: Annotated[
+        list[NonNegativeInt],
+        BeforeValidator(_one_or_many),
+        AfterValidator(_without_repeats),
+        Field(min_length=1),
+    ] = [0]
+    """Rows of each label, from the task's training split. 0 uses the model's own head."""
+    draws: PositiveInt = 5
+    """How many times those rows are drawn. Every model gets the same ones."""
+    adapt: Annotated[Names, Field(min_length=1)] = ["auto"]
+    """prototypes, finetune, or a list. auto is prototypes where a task has labels, else finetune."""
+    finetune: dict[str, Any] = {}
+    """A stage's settings, for `adapt: finetune`. They lie over 100 steps of 16 rows at 5e-5."""
+    save_models: bool = False
+    """Keep each model that `adapt: finetune` trains, in its evaluation's folder."""
+
+
+class Experiment(ModelSettings, Runtime):
+    """All that an experiment file may say."""
+
     sources: str = "full"
     """What the built-in task names stand for: full, paper, small, demo, or a file like them."""
     tasks: dict[TaskName, Task] = {}
@@ -335,15 +404,12 @@ class Experiment(Lengths, Runtime):
     """The task to fine-tune on. Every stage is scored on its dev and test rows."""
     score: TaskNames = []
     """Further tasks whose dev and test rows every stage is scored on."""
-    train: dict[str, Any] | None = None
-    """The first stage, on auxiliary tasks."""
+    train: dict[str, Any] | list[dict[str, Any]] | None = None
+    """A stage on auxiliary tasks, or a list of them. Each starts from the one before."""
     finetune: dict[str, Any] | None = None
-    """The second stage, on the target."""
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """auto is bf16 where the hardware has it, else fp32. Master weights are always fp32."""
-    dropout: Fraction = 0.1
-    """The rate of every dropout in the model."""
-    max_rows: MaxRows = MaxRows()
+    """One more stage, on the target."""
+    evaluate: Evaluate | None = None
+    """Few-shot evaluations of the last stage, or of `model` if there is none."""
 
     def runtime(self) -> Runtime:
         return Runtime(**{name: getattr(self, name) for name in Runtime.model_fields})

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -27,14 +27,18 @@ def read_delimited(
     numbered = {
         field: column - 1 for field, column in options.columns.items() if isinstance(column, int)
     }
-    found = None if numbered else _find_header(top, schema)
+    found = None if numbered else _find_header(top, schema.is_header)
+    delimiter, width = _shape_without_header(top)
+    all_data = not found and schema.is_data(
+        [_cells(line, delimiter) for line in top if line.strip()]
+    )
+    if not (found or numbered or all_data):
+        found = _find_header(top, schema.has_required)  # as in a file with a text and no label
     if found:
         start, delimiter, header = found
         width, positions = len(header), schema.positions(header, path)
     else:
-        start = 0
-        delimiter, width = _shape_without_header(top)
-        positions = _positions_without_header(path, width, schema, numbered)
+        start, positions = 0, _positions_without_header(path, width, schema, numbered, all_data)
     quoted = options.quoting == "csv"
     if options.quoting == "auto":
         quoted = _is_quoted(islice(lines, start, None), delimiter, width)
@@ -53,10 +57,12 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _find_header(lines: list[str], schema: Schema) -> tuple[int, str, list[str]] | None:
+def _find_header(
+    lines: list[str], is_header: Callable[[list[str]], bool]
+) -> tuple[int, str, list[str]] | None:
     for number, line in enumerate(lines[: _LINES_ABOVE_HEADER + 1], start=1):
         for delimiter in _DELIMITERS:
-            if schema.is_header(cells := _cells(line, delimiter)):
+            if is_header(cells := _cells(line, delimiter)):
                 return number, delimiter, cells
     return None
 
@@ -72,12 +78,12 @@ def _shape_without_header(lines: list[str]) -> tuple[str, int]:
 
 
 def _positions_without_header(
-    path: Path, width: int, schema: Schema, numbered: dict[str, int]
+    path: Path, width: int, schema: Schema, numbered: dict[str, int], all_data: bool
 ) -> dict[str, int]:
     usual = {field: position for position, field in enumerate(schema.order)}
     if numbered:
         return {field: usual[field] for field in schema.required} | numbered
-    if width in (len(usual), len(usual) - 1):  # a test set may come without its labels
+    if all_data and width in (len(usual), len(usual) - 1):  # a test set may have no labels
         return {field: position for field, position in usual.items() if position < width}
     example = ", ".join(f"{field}: {position + 1}" for field, position in usual.items())
     raise UserError(

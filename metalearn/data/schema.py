@@ -15,6 +15,8 @@ def _plain(name: str) -> str:
 
 @dataclass(frozen=True)
 class Schema:
+    """The fields that a kind of task reads from a table."""
+
     names: Mapping[str, Sequence[str]]
     """Each field's usual column names, best first."""
     order: Sequence[str]
@@ -22,6 +24,9 @@ class Schema:
     required: Sequence[str]
     unpack: Callable[[Any, Path], list[tuple[str, Any]] | None] = lambda value, path: None
     """The rows of a nested JSON document, with their places, or None if the value is no such document."""
+
+    is_data: Callable[[list[list[str]]], bool] = lambda rows: True
+    """Whether a file's first rows, in which no header was recognised, can be read in `order`."""
 
     def requiring(self, fields: Sequence[str]) -> Schema:
         return replace(self, required=fields)
@@ -43,6 +48,10 @@ class Schema:
         return (
             sum(any(_plain(name) in found for name in names) for names in self.names.values()) >= 2
         )
+
+    def has_required(self, cells: Sequence[str]) -> bool:
+        found = set(map(_plain, cells))
+        return all(found.intersection(map(_plain, self.names[field])) for field in self.required)
 
     def positions(self, header: Sequence[str], path: Path) -> dict[str, int]:
         cells = [_plain(cell) for cell in header]

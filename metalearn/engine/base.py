@@ -1,9 +1,8 @@
-"""What a method may ask of an engine, however the weights are sharded."""
+"""An engine steps an optimiser on one task group's weights, however they are sharded."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,13 +10,9 @@ from torch import Tensor
 from metalearn.config.settings import StageSettings
 from metalearn.data.corpus import Batch
 from metalearn.engine.mesh import Mesh
-from metalearn.model.layers import freeze, rate_factors
+from metalearn.engine.optimizer import Flat, Moments, State
+from metalearn.model.layers import freeze
 from metalearn.model.network import Network, Weights
-
-ADAM_BETA2 = 0.999
-
-Flat = list[Tensor]
-"""A number for each of this rank's master weights, laid out like `Engine.weights`."""
 
 
 @dataclass(frozen=True)
@@ -29,31 +24,12 @@ class Piece:
     in_parameter: slice
 
 
-State = dict[str, Flat | Tensor]
-"""What a checkpoint holds: sharded buffers, and small tensors that every rank of a group has whole."""
-
-
-@dataclass(frozen=True)
-class Moments:
-    """Adam's running averages, and its step count for each flat tensor: a head counts only the steps that use it."""
-
-    first: Flat
-    second: Flat
-    steps: Tensor
-
-    def named(self, prefix: str) -> State:
-        return {
-            f"{prefix}-first": self.first,
-            f"{prefix}-second": self.second,
-            f"{prefix}-steps": self.steps,
-        }
-
-    def reset(self) -> None:
-        for tensor in (*self.first, *self.second, self.steps):
-            tensor.zero_()
+__all__ = ["Engine", "Flat", "Moments", "Piece", "State"]
 
 
 class Engine(ABC):
+    """What the plain engine and the ZeRO engine both do. Methods reach it through `Learner`."""
+
     forward: Callable[[Batch, str], tuple[Tensor, Tensor]]
     weights: Flat
     """This rank's share of the fp32 master weights, but for frozen ones. Call `refresh` after changing them."""
@@ -73,10 +49,7 @@ class Engine(ABC):
 
     @abstractmethod
     def step(self, loss: Tensor, lr: float, head: str) -> None:
-        """One clipped AdamW step on the sum of `loss` over the group's ranks, which all used `head`.
-
-        Other heads get no gradient, as in plain torch. A zero one would let momentum and decay move them.
-        """
+        """One clipped AdamW step on the sum of `loss` over the group's ranks, which all used `head`."""
 
     @abstractmethod
     def accumulate(self, loss: Tensor) -> None:
@@ -128,25 +101,3 @@ class Engine(ABC):
     def scatter(self, whole: Mapping[str, Tensor], flats: Flat) -> None:
         for name, piece in self._pieces.items():
             flats[piece.flat][piece.in_flat] = whole[name].flatten()[piece.in_parameter]
-
-
-def parameter_groups(network: Network, settings: StageSettings) -> list[dict[str, Any]]:
-    """Each becomes one flat tensor: the matrices and the vectors, of each rate and of each head that may rest."""
-    factors = (
-        rate_factors(network.hf_model, settings.layer_decay) if settings.layer_decay < 1 else {}
-    )
-    groups: dict[tuple[str | None, bool, float], list[Tensor]] = {}
-    for name, parameter in network.hf_model.named_parameters():
-        if parameter.requires_grad:
-            head = network.head_of(name)
-            factor = settings.reasoning_lr_factor if head == "reasoning" else factors.get(name, 1.0)
-            groups.setdefault((head, parameter.ndim > 1, factor), []).append(parameter)
-    return [
-        {
-            "params": members,
-            "head": head,
-            "weight_decay": settings.weight_decay if decays else 0.0,
-            "lr_factor": factor,
-        }
-        for (head, decays, factor), members in groups.items()
-    ]

@@ -7,7 +7,8 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-from metalearn.engine.base import Engine, State
+from metalearn.engine.base import Engine
+from metalearn.engine.optimizer import State
 from metalearn.files import flush, read_versioned, remove, write_json
 from metalearn.model.export import writing_tensors
 from metalearn.model.network import Weights
@@ -32,6 +33,8 @@ class Progress:
 
 
 class Checkpoints:
+    """Saves and restores one stage's checkpoints, and keeps the newest two."""
+
     def __init__(self, folder: Path, engine: Engine) -> None:
         self._folder, self._engine, self._world = folder, engine, engine.mesh.world
 
@@ -84,16 +87,23 @@ class Checkpoints:
 
     def _newest_sound(self) -> Path | None:
         for folder in self._newest_first():
-            try:
-                for name in read_versioned(folder / "state.json", FORMAT)["files"]:
-                    # Opened by Python first, because safetensors reports any failure to open as a missing file.
-                    with (folder / name).open("rb"), safe_open(folder / name, "pt"):
-                        pass
+            if not (damage := checkpoint_damage(folder)):
                 return folder
-            except (FileNotFoundError, ValueError, SafetensorError) as error:
-                log.warning("Checkpoint %s is damaged (%s); going back to before it", folder, error)
-                remove(folder)
+            log.warning("Checkpoint %s is damaged (%s); going back to before it", folder, damage)
+            remove(folder)
         return None
+
+
+def checkpoint_damage(folder: Path) -> str | None:
+    """What is missing or cut short in a checkpoint. An error of the disk is raised instead."""
+    try:
+        for name in read_versioned(folder / "state.json", FORMAT)["files"]:
+            # Opened by Python first, because safetensors calls any failure to open a missing file.
+            with (folder / name).open("rb"), safe_open(folder / name, "pt"):
+                pass
+    except (FileNotFoundError, ValueError, SafetensorError) as error:
+        return str(error)
+    return None
 
 
 def _write(tensors: Weights, path: Path) -> None:

@@ -1,7 +1,8 @@
-"""What a method works with: the training data, an engine, and this rank's part in each batch."""
+"""The one interface that a method works through. It hides the engine and the rank layout."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -10,15 +11,17 @@ from torch import Tensor
 from metalearn.data.corpus import Batch, Corpus
 from metalearn.data.sampling import Purpose, assign, generator
 from metalearn.engine.base import Engine
+from metalearn.engine.optimizer import Flat, Moments
+from metalearn.engine.plain import PlainEngine
+from metalearn.engine.task_source import Pools
+from metalearn.model.network import Weights
 from metalearn.model.transfer import to_device
 from metalearn.tasks.base import TaskKind
-
-Forward = Callable[[Batch, str], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
 class ShardOutputs:
-    """The model's outputs for this rank's share of a batch."""
+    """The model's outputs for the part of a batch that this rank ran."""
 
     kind: TaskKind
     embeddings: Tensor
@@ -26,122 +29,206 @@ class ShardOutputs:
     targets: Tensor
     tasks: Tensor
     places: Tensor
-    """Each example's place in the whole batch, or -1 for a stand-in that must not count."""
+    """Each example's place in the whole batch, or -1 for a filler that must not count."""
 
     def losses(self) -> Tensor:
         return self.kind.losses(self.logits, self.targets)
 
 
 class Learner:
+    """All that a method may use. Written against this, it gives one result on every layout.
+
+    | To | Use |
+    |---|---|
+    | Choose examples | `corpus`, `kinds`, `random` |
+    | Take an ordinary step | `new_moments` once, then `fit` |
+    | Step on a loss of your own | `forward`, `mean`, `step` |
+    | Move the weights yourself | `copy_weights`, `zeros`, `changing` |
+    | Give each task group its own tasks | `my_slots`, `sum_over_groups` |
+    | Differentiate through weights | `leaf_weights`, `forward`, `accumulate`, `apply_gradients` |
+
+    An example is its number in `corpus`. The ranks of a task group must make the same calls.
+    """
+
     def __init__(
         self,
         engine: Engine,
         corpus: Corpus,
         kinds: Mapping[str, TaskKind],
         seed: int,
-        clusters: np.ndarray | None,
+        made_tasks: Mapping[str, Pools],
         micro_batches: int,
         most_tokens_kept: float,
     ) -> None:
-        self.engine, self.mesh, self.corpus, self.kinds, self.seed = (
-            engine,
-            engine.mesh,
-            corpus,
-            kinds,
-            seed,
-        )
-        self.clusters = clusters
-        """With DReCa, each example's cluster within its label, or -1 if its task is not clustered."""
+        self.engine, self.mesh, self.seed = engine, engine.mesh, seed
+        self.corpus = corpus
+        """The training examples of all the stage's tasks."""
+        self.kinds = kinds
+        """Each task's kind, which knows its labels, head and loss."""
+        self.made_tasks = made_tasks
+        """The tasks that the method's `task_source` has made, if it has one."""
         device = self.mesh.world.device
+        on_gpu = device.type == "cuda"
         self._dropout = (
-            torch.cuda.default_generators[device.index]
-            if device.type == "cuda"
-            else torch.default_generator
+            torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
         )
         self._loss_totals = torch.zeros(2, len(corpus.names), device=device)
         self._pairs = self._tokens = 0
         self._micro_batches, self._most_tokens_kept = micro_batches, most_tokens_kept
         self._expected: dict[bytes, tuple[np.ndarray, Batch]] = {}
 
-    def random(self, purpose: Purpose, *position: int) -> np.random.Generator:
-        return generator(self.seed, purpose, *position)
+    # Examples
 
-    def on_device(self, array: np.ndarray) -> Tensor:
-        return to_device(array, self.mesh.world.device)
+    def random(self, purpose: Purpose, *position: int) -> np.random.Generator:
+        """A generator that depends only on the seed and its arguments, like a step and a slot."""
+        return generator(self.seed, purpose, *position)
 
     def kind_of(self, example: int) -> TaskKind:
         return self.kinds[self.corpus.names[self.corpus.tasks[example]]]
 
+    def on_device(self, array: np.ndarray) -> Tensor:
+        return to_device(array, self.mesh.world.device)
+
+    def micro_batches(self, examples: np.ndarray) -> list[np.ndarray]:
+        count = min(self._micro_batches, len(examples))
+        parts = assign(self.corpus.lengths[examples], count)
+        return [examples[parts == part] for part in range(count)]
+
+    # Steps
+
+    def fit(self, examples: np.ndarray, lr: float, *position: int) -> None:
+        """Take one step on the task kind's own loss. `position` decides the dropout masks."""
+        parts = self.micro_batches(examples)
+        for number, part in enumerate(parts):
+            where = (*position, number) if len(parts) > 1 else position
+            outputs = self.forward(part, *where)
+            loss = self.mean(outputs, outputs.losses(), outputs.places >= 0, len(examples))
+            if part is parts[-1]:
+                self.step(loss, lr, outputs.kind)
+            else:
+                self.engine.accumulate(loss)
+
     def forward(
-        self, examples: np.ndarray, *position: int, through: Forward | None = None
+        self, examples: np.ndarray, *position: int, weights: Mapping[str, Tensor] | None = None
     ) -> ShardOutputs:
-        """Run this rank's share of `examples`, which are of one kind. `position` decides the batch's dropout."""
+        """Run this rank's part of `examples`, which must share a kind and a head.
+
+        `position` decides the dropout masks. `weights` stand in for the model's, for this pass.
+        """
         expected = self._expected.pop(examples.tobytes(), None)
-        places, batch = expected or self._my_share(examples)
+        places, batch = expected or self._my_part(examples)
         if places[0] >= 0:
             self._pairs += len(places)
             self._tokens += len(batch.ids)
         kind = self.kind_of(examples[0])
-        self._dropout.manual_seed(
-            int(self.random(Purpose.DROPOUT, *position, self.mesh.shard).integers(2**62))
-        )
-        if through:  # a second computation would not have the weights that stood in for the model's
-            embeddings, logits = through(replace(batch, recompute=False), kind.head)
-        else:
-            embeddings, logits = self.engine.forward(batch, kind.head)
+        masks = self.random(Purpose.DROPOUT, *position, self.mesh.shard)
+        self._dropout.manual_seed(int(masks.integers(2**62)))
+        if weights is None:
+            embeddings, logits = self.engine.forward(batch, kind.head_name)
+        else:  # a second computation would no longer have these weights
+            batch = replace(batch, recompute=False)
+            embeddings, logits = self._unsharded.forward_with(weights, batch, kind.head_name)
         facts = batch.targets, self.corpus.tasks[examples[places]], places
         return ShardOutputs(kind, embeddings, logits, *map(self.on_device, facts))
 
-    def expect(self, examples: np.ndarray) -> None:
-        """Make ready for a pass on `examples`, while the device is still busy with the one before."""
-        places, batch = self._my_share(examples)
-        self._expected = {examples.tobytes(): (places, batch)}
-        self.engine.network.expect(batch)
+    def mean(self, outputs: ShardOutputs, losses: Tensor, counted: Tensor, count: int) -> Tensor:
+        """This rank's part of the mean loss, which is also logged.
 
-    def _my_share(self, examples: np.ndarray) -> tuple[np.ndarray, Batch]:
+        `counted` marks the examples that count here, and `count` is their number over all ranks.
+        """
+        losses = losses * counted
+        self._loss_totals.index_add_(
+            1, outputs.tasks, torch.stack([losses.detach(), counted.float()])
+        )
+        return losses.sum() / count
+
+    def step(self, loss: Tensor, lr: float, kind: TaskKind) -> None:
+        """Take one clipped AdamW step on a loss from `mean`. Of the heads, only `kind`'s moves."""
+        self.engine.step(loss, lr, kind.head_name)
+
+    def expect(self, examples: np.ndarray) -> None:
+        """Get ready for a pass on `examples`, while the device is busy with the one before."""
+        places, batch = self._my_part(examples)
+        self._expected = {examples.tobytes(): (places, batch)}
+        self.engine.network.backbone.prefetch(batch)
+
+    def new_moments(self) -> Moments:
+        """Fresh Adam state, which is in use from now on."""
+        return self.engine.new_moments()
+
+    def use_moments(self, moments: Moments) -> None:
+        self.engine.use_moments(moments)
+
+    # Weights
+
+    def copy_weights(self) -> Flat:
+        """A copy of this rank's part of the weights."""
+        return [flat.detach().clone() for flat in self.engine.weights]
+
+    def zeros(self) -> Flat:
+        """Zeros, shaped like `copy_weights`."""
+        return self.engine.zeros()
+
+    def changing(self, *flats: Flat) -> Iterator[list[Tensor]]:
+        """Yield matching slices of the weights and of each of `flats`, to be changed in place."""
+        return self.engine.changing(*flats)
+
+    def output_layer(self, kind: TaskKind) -> str:
+        """The name of the last layer of a label head, as in `Weights`."""
+        return self.engine.network.heads.output_layer(kind.head_name)
+
+    # Ranks
+
+    def my_slots(self, tasks: Sequence[np.ndarray]) -> list[int]:
+        """The slots of a queue that this task group runs, given the examples of each slot."""
+        tokens = np.array([self.corpus.lengths[examples].sum() for examples in tasks])
+        return np.flatnonzero(assign(tokens, self.mesh.groups) == self.mesh.group).tolist()
+
+    def my_fixed_slots(self, queue: int) -> range:
+        """Like `my_slots`, but the same at every step, for slots that keep state."""
+        return range(self.mesh.group, queue, self.mesh.groups)
+
+    def sum_over_groups(self, flats: Flat) -> None:
+        """Add up, in place, what each task group has."""
+        self.mesh.sum_over_groups(flats)
+
+    def sum_over_shards(self, tensor: Tensor) -> Tensor:
+        """The sum over the ranks that share this batch. Gradients flow back through it."""
+        return self.mesh.sum_over_shards(tensor)
+
+    # Gradients with respect to whole weights. These need `parallel.shards=1`.
+
+    def leaf_weights(self) -> Weights:
+        """The trained weights by name, as tensors that gradients can be taken for."""
+        views = self._unsharded.views(self.engine.weights)
+        return {name: view.detach().requires_grad_() for name, view in views.items()}
+
+    def accumulate(self, loss: Tensor, weights: Mapping[str, Tensor]) -> None:
+        """Add the gradient of `loss` for `leaf_weights` to that of `apply_gradients`."""
+        self._unsharded.accumulate(loss, weights)
+
+    def apply_gradients(self, lr: float, kinds: Collection[TaskKind]) -> None:
+        """Take one clipped AdamW step on what all task groups have accumulated."""
+        self.sum_over_groups(self._unsharded.gradients)
+        self._unsharded.apply_gradients(lr, {kind.head_name for kind in kinds})
+
+    @property
+    def _unsharded(self) -> PlainEngine:
+        return cast(PlainEngine, self.engine)
+
+    def _my_part(self, examples: np.ndarray) -> tuple[np.ndarray, Batch]:
         lengths, shards = self.corpus.lengths[examples], self.mesh.shards
         places = np.flatnonzero(assign(lengths, shards) == self.mesh.shard)
         if not len(places):  # ZeRO needs every rank in every pass
             places = np.array([-1])
-        recompute = bool(
-            lengths.sum() / shards > self._most_tokens_kept
-        )  # the same on every rank, for ZeRO 3
+        # Decided from the whole batch, because ZeRO 3 needs the same answer on every rank.
+        recompute = bool(lengths.sum() / shards > self._most_tokens_kept)
         return places, replace(self.corpus.batch(examples[places]), recompute=recompute)
 
-    def mean(self, share: ShardOutputs, losses: Tensor, counted: Tensor, count: int) -> Tensor:
-        """This rank's part of the mean loss of the `counted` examples, of which the batch has `count`. It is logged."""
-        losses = losses * counted
-        self._loss_totals.index_add_(
-            1, share.tasks, torch.stack([losses.detach(), counted.float()])
-        )
-        return losses.sum() / count
-
-    def fit(self, examples: np.ndarray, lr: float, *position: int) -> None:
-        """One step on the task kind's own loss."""
-        parts = self.micro_batches(examples)
-        for number, part in enumerate(parts):
-            share = self.forward(part, *position, *[number] * (len(parts) > 1))
-            loss = self.mean(share, share.losses(), share.places >= 0, len(examples))
-            if part is parts[-1]:
-                self.engine.step(loss, lr, share.kind.head)
-            else:
-                self.engine.accumulate(loss)
-
-    def micro_batches(self, examples: np.ndarray) -> list[np.ndarray]:
-        count = min(self._micro_batches, len(examples))
-        hands = assign(self.corpus.lengths[examples], count)
-        return [examples[hands == hand] for hand in range(count)]
-
-    def my_slots(self, tasks: Sequence[np.ndarray]) -> list[int]:
-        """The slots of a queue that this task group takes, given each one's examples: its share of the tokens."""
-        tokens = np.array([self.corpus.lengths[examples].sum() for examples in tasks])
-        return np.flatnonzero(assign(tokens, self.mesh.groups) == self.mesh.group).tolist()
-
     def take_totals(self) -> dict[str, float]:
-        """The losses and the work of all ranks since the last call."""
-        mine = torch.cat(
-            [self._loss_totals.flatten().cpu().double(), torch.tensor([self._pairs, self._tokens])]
-        )
+        """For the loop: the losses and the work of all ranks since the last call."""
+        work = torch.tensor([self._pairs, self._tokens])
+        mine = torch.cat([self._loss_totals.flatten().cpu().double(), work])
         self._loss_totals.zero_()
         self._pairs = self._tokens = 0
         *totals, pairs, tokens = self.mesh.world.sum(mine).tolist()

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from metalearn.config.settings import Runtime, StageSettings
+from metalearn.engine.task_source import TaskSource
 from metalearn.errors import UserError
 from metalearn.tasks.base import TaskKind
-lazy from metalearn.engine.base import State
 lazy from metalearn.engine.learner import Learner
+lazy from metalearn.engine.optimizer import State
 lazy from metalearn.engine.scoring import Scorer
 lazy from metalearn.model.network import Weights
 
@@ -18,12 +19,17 @@ ClassSizes = Mapping[str, Mapping[str, int]]
 
 
 class Method[S: StageSettings](ABC):
-    """How batches become an update. All that it draws must come from `learner.random`.
+    """How batches become an update.
 
-    The three checks are made before anything starts.
+    A subclass names its `Settings`, and writes `steps_per_epoch` and `step`. It works through
+    `self.learner`. For its result to be the same on every layout and after a resume, it must take
+    all randomness from `learner.random`, and return what it keeps between steps from
+    `shared_state` or `own_state`. The `check_` methods run before anything starts.
     """
 
     Settings: ClassVar[type[StageSettings]]
+    learns_prototypes: ClassVar[bool] = False
+    """Whether it trains the classifier's hidden layer to classify by distance, on any labels."""
 
     def __init__(self, settings: S, learner: Learner) -> None:
         self.settings, self.learner, self.engine = settings, learner, learner.engine
@@ -39,8 +45,13 @@ class Method[S: StageSettings](ABC):
 
     @classmethod
     def runs_tasks_in_parallel(cls, settings: S) -> bool:
-        """Whether task groups work apart. If not, all ranks share every batch."""
+        """Whether each task group runs tasks of its own. If not, all ranks share every batch."""
         return False
+
+    @classmethod
+    def task_source(cls, settings: S) -> TaskSource | None:
+        """What makes `learner.made_tasks`, if anything does."""
+        return None
 
     @classmethod
     def check_kinds(cls, settings: S, kinds: Mapping[str, TaskKind]) -> None:
@@ -54,7 +65,7 @@ class Method[S: StageSettings](ABC):
             if cls.runs_tasks_in_parallel(settings)
             else runtime.parallel.ranks
         )
-        if runtime.kernels in ("compiled", "graphs") and shards > 1:
+        if runtime.kernels == "graphs" and shards > 1:
             raise UserError(
                 f"kernels={runtime.kernels} cannot run under ZeRO, which {settings.method} needs on these ranks"
             )

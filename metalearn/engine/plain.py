@@ -10,8 +10,9 @@ from torch.optim.functional import adamw
 
 from metalearn.config.settings import StageSettings
 from metalearn.data.corpus import Batch
-from metalearn.engine.base import ADAM_BETA2, Engine, Flat, Moments, Piece, parameter_groups
+from metalearn.engine.base import Engine, Piece
 from metalearn.engine.mesh import Mesh
+from metalearn.engine.optimizer import Flat, Moments, is_stepped, parameter_groups
 from metalearn.model.network import Network
 
 _ALIGNMENT = 256  # matrix kernels want each weight to start on a vector boundary, and the norm takes rows of this size
@@ -35,6 +36,8 @@ class _Chunk:
 
 
 class PlainEngine(Engine):
+    """Keeps all the weights on this rank, and updates them a cache-sized chunk at a time."""
+
     def __init__(
         self, network: Network, mesh: Mesh, settings: StageSettings, dtype: torch.dtype
     ) -> None:
@@ -77,11 +80,11 @@ class PlainEngine(Engine):
             for name, weight in weights.items()
         }
         # A graph would use the model's own weights, and FlashAttention has no second derivative.
-        kernels, self.network.kernels = self.network.kernels, "packed"
+        kernels, self.network.backbone.kernels = self.network.backbone.kernels, "packed"
         try:
             return torch.func.functional_call(self.network, working, (batch, head))
         finally:
-            self.network.kernels = kernels
+            self.network.backbone.kernels = kernels
 
     def use_moments(self, moments: Moments) -> None:
         self._moments = moments
@@ -155,10 +158,10 @@ class PlainEngine(Engine):
         moments, settings = self._moments, self._settings
         # Fused AdamW divides by this as it reads the gradients, which saves a pass over them.
         excess = ((_norm(whole) + 1e-6) / settings.clip).clamp(min=1.0) if settings.clip else None
-        stepped = [
-            index for index, group in enumerate(self._groups) if group["head"] in (None, *heads)
-        ]
-        for chunk in (chunk for chunk in self._chunks if chunk.flat in stepped):
+        for chunk in self._chunks:
+            group = self._groups[chunk.flat]
+            if not is_stepped(group, heads):
+                continue
             # Each call adds 1 to the count that it is given, so only a flat tensor's last chunk gets the real one.
             count = moments.steps[chunk.flat]
             adamw(
@@ -169,11 +172,11 @@ class PlainEngine(Engine):
                 [],
                 [count if chunk.is_last else count.clone()],
                 fused=True,
-                lr=lr * self._groups[chunk.flat]["lr_factor"],
-                beta1=settings.adam_beta1,
-                beta2=ADAM_BETA2,
-                weight_decay=self._groups[chunk.flat]["weight_decay"],
-                eps=settings.adam_epsilon,
+                lr=lr * group["lr_factor"],
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                weight_decay=group["weight_decay"],
+                eps=group["eps"],
                 amsgrad=False,
                 maximize=False,
                 grad_scale=excess,

@@ -16,35 +16,33 @@ lazy import deepspeed
 lazy from deepspeed.runtime.zero import partitioned_param_coordinator
 
 from metalearn.config.settings import StageSettings
-from metalearn.engine.base import ADAM_BETA2, Engine, Moments, Piece, parameter_groups
+from metalearn.engine.base import Engine, Piece
 from metalearn.engine.mesh import Mesh
+from metalearn.engine.optimizer import Moments, is_stepped, parameter_groups
 from metalearn.model.network import Network
 
 _BUCKET = 2**24
 
 
 class ZeroEngine(Engine):
+    """Shards the optimiser over a task group. `level` is the ZeRO stage: 1, 2 or 3."""
+
     def __init__(
-        self, network: Network, mesh: Mesh, settings: StageSettings, dtype: torch.dtype, stage: int
+        self, network: Network, mesh: Mesh, settings: StageSettings, dtype: torch.dtype, level: int
     ):
         super().__init__(network, mesh, settings)
-        self._stage = stage
+        self._level = level
         names = {parameter: name for name, parameter in self._parameters.items()}
         original = {name: parameter.detach() for parameter, name in names.items()}
-        self._optimizer = torch.optim.AdamW(
-            parameter_groups(network, settings),
-            betas=(settings.adam_beta1, ADAM_BETA2),
-            eps=settings.adam_epsilon,
-            fused=True,
-        )
+        self._optimizer = torch.optim.AdamW(parameter_groups(network, settings), fused=True)
         self._deepspeed, self._zero, _, _ = import_deepspeed(mesh.world.device).initialize(
             model=network,
             optimizer=self._optimizer,
             mpu=_GroupAsWorld(mesh),
-            config=_configuration(settings, dtype, stage),
+            config=_configuration(settings, dtype, level),
         )
         self.forward = self._deepspeed
-        if stage == 3:
+        if level == 3:
             self.weights, pieces = (
                 self._zero.fp32_partitioned_groups_flat,
                 self._pieces_of_each_parameter(),
@@ -62,16 +60,16 @@ class ZeroEngine(Engine):
     def step(self, loss: Tensor, lr: float, head: str) -> None:
         def pass_over_other_heads(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             for group in optimizer.param_groups:
-                for flat in group["params"] if group["head"] not in (None, head) else []:
-                    flat.grad = None
+                if not is_stepped(group, [head]):
+                    for flat in group["params"]:
+                        flat.grad = None
 
         for group in self._optimizer.param_groups:
             group["lr"] = lr * group["lr_factor"]
         with self._optimizer.register_step_pre_hook(pass_over_other_heads):
             self._backward(loss, last=True)
-        if (
-            self._zero.overflow
-        ):  # DeepSpeed skips a step whose gradient is not finite. As in plain torch, it must show
+        # DeepSpeed skips a step whose gradient is not finite. As in plain torch, it must show.
+        if self._zero.overflow:
             for weights, *_ in self.changing():
                 weights.fill_(torch.nan)
 
@@ -91,7 +89,7 @@ class ZeroEngine(Engine):
 
     @torch.no_grad()
     def refresh(self) -> None:
-        if self._stage < 3:
+        if self._level < 3:
             self._zero.update_lp_params()
             return
         self._deepspeed.empty_partition_cache()
@@ -182,13 +180,13 @@ def import_deepspeed(device: torch.device) -> Any:
     return deepspeed
 
 
-def _configuration(settings: StageSettings, dtype: torch.dtype, stage: int) -> dict[str, Any]:
+def _configuration(settings: StageSettings, dtype: torch.dtype, level: int) -> dict[str, Any]:
     return {
         "train_micro_batch_size_per_gpu": 1,  # required, but used only in DeepSpeed's own reports
         "gradient_clipping": settings.clip,
         "bf16": {"enabled": dtype == torch.bfloat16},
         "zero_optimization": {
-            "stage": stage,
+            "stage": level,
             "sub_group_size": 2**62,  # one flat tensor for each parameter group
             "reduce_bucket_size": _BUCKET,
             "allgather_bucket_size": _BUCKET,

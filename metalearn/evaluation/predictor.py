@@ -11,105 +11,108 @@ import numpy as np
 
 from metalearn.config.documents import validate
 from metalearn.config.settings import Lengths, Runtime, Task
-from metalearn.data.corpus import Corpus
 from metalearn.data.examples import Example, Examples
 from metalearn.data.store import TokenStore
-from metalearn.engine.scoring import Scorer
-from metalearn.engine.world import World, claim_device, resolve_precision
-from metalearn.errors import UserError
-from metalearn.model.loading import load_model
-from metalearn.model.network import Network, with_prototypes
-from metalearn.model.pretrained import find_model, load_tokenizer
-from metalearn.paths import exists
-from metalearn.runs.folders import StageFolder
-from metalearn.tasks import task_kind
-from metalearn.tasks.nli import NLI
+from metalearn.engine.scoring import class_means
+from metalearn.engine.world import World, claim_device
+from metalearn.errors import UserError, suggestion
+from metalearn.evaluation.adapt.prototypes import nearness
+from metalearn.evaluation.frozen import FrozenModel
+from metalearn.model.description import Head
+from metalearn.model.pretrained import Pretrained, find_model, load_tokenizer
+from metalearn.tasks import task_for_file, task_kind
+from metalearn.tasks.base import TaskKind
+from metalearn.tasks.classification import Classification, plain
+from metalearn.tasks.nli import LABEL_OF, NLI, TWO_LABELS
 
 log = logging.getLogger(__name__)
 
-Source = str | Path | Iterable[Sequence[str]]
-"""A file, or the examples themselves: (premise, hypothesis) or (question, passage), with a label where needed."""
+Source = str | Path | Iterable[str | Sequence[str]]
+"""A file, or the examples themselves: texts, (premise, hypothesis) or (question, passage)."""
 _CHUNK = 2048
 
 
 class Predictor:
-    """A model to predict with: a stage's folder, its `model/`, or any NLI or QA model's folder or hub name."""
+    """A model to predict with: a stage's folder, its `model/`, or any model's folder or hub name.
+
+    A model that was trained on several label sets answers with its first, unless `task` names the
+    training task whose head to use.
+    """
 
     def __init__(
-        self, model: str | Path, precision: Literal["auto", "bf16", "fp32"] = "auto"
+        self,
+        model: str | Path,
+        precision: Literal["auto", "bf16", "fp32"] = "auto",
+        task: str | None = None,
     ) -> None:
-        if exists(Path(model, "result.json")):
-            model = StageFolder.find(model).model
-            if not exists(model):
-                raise UserError(f"{model} was deleted, as its grid's keep_models asks")
-        pretrained = find_model(str(model), Runtime().cache)
-        config = pretrained.config
-        answers = any(
-            name.endswith("ForQuestionAnswering") for name in config.get("architectures") or []
+        self._name, self._pretrained = model, find_model(str(model), Runtime().cache)
+        self.kind, self._language = _kind_and_language(self._pretrained, task)
+        self._tokenizer = load_tokenizer(self._pretrained.folder, self._pretrained.tokenizer_digest)
+        self._model = FrozenModel(
+            self._pretrained.folder, World(claim_device(), alone=True), precision
         )
-        self.kind = task_kind(config.get("task_kind") or ("qa" if answers else "nli"))
-        labels = sorted(label.lower() for label in config.get("id2label", {}).values())
-        self._name, self._language = model, config.get("task_language")
-        self._has_head = self.kind.head != "classifier" or labels == sorted(NLI.labels)
-        self._tokenizer = load_tokenizer(pretrained.folder, pretrained.tokenizer_digest)
-        longest = min(self._tokenizer.model_max_length, pretrained.max_length or 512)
-        self._lengths = Lengths.model_validate({self.kind.length_setting: longest})
-        hf_model = load_model(
-            pretrained.folder, NLI.labels, dropout=0.0, seed=0, heads=[self.kind.head]
-        )
-        world = World(claim_device(), alone=True)
-        network = Network(hf_model)
-        self._model = Scorer(network.skeleton(), world, resolve_precision(precision, world)).of(
-            network.weights()
-        )
+        self._prototypes: np.ndarray | None = None
 
     def predict(
         self, source: Source, abstain: bool = False, **reading: Any
     ) -> Iterator[dict[str, Any]]:
-        """A record for each example, in order, with its `row` and `prediction`. A file is streamed.
+        """A record for each example, in order, with its `row` and `prediction`.
 
-        With `abstain`, a QA model may give an empty answer. `reading` takes a task's columns, quoting and language.
-        The language decides how a DROP model reads numbers. By default it is the one that the model was trained for.
+        A file is streamed, and `reading` takes a task's columns, quoting and language for it. The
+        language decides how a DROP model reads numbers, and is by default the one that it was
+        trained on. With `abstain`, a QA model may give an empty answer.
         """
-        if not self._has_head:
+        if self._prototypes is None and not self.kind.choose_head(self._model.description.heads):
             raise UserError(
-                f"{self._name} has no NLI or QA head. Train it, or give it labelled pairs as support"
+                f"{self._name} has no trained head. Train it, or give it labelled rows as support"
             )
-        examples = (
-            example for example in self._examples(source, False, reading) if not example.skip
-        )
         language = reading.get("language") or self._language
         if self.kind.head == "reasoning" and not reading.get("language"):
             log.warning(
                 "Reading numbers as they are written in %s. For other text, give its language",
                 language or "en",
             )
+        examples = (one for one in self._examples(source, False, reading) if not one.skip)
         for chunk in itertools.batched(examples, _CHUNK, strict=False):
             store = self._store(chunk, language)
-            yield from self.kind.decode(
-                self._model.settled_outputs(Corpus({"input": store}), self.kind), store, abstain
-            )
+            yield from self.kind.decode(self._outputs(store), store, abstain)
 
     def with_support(self, support: Source, **reading: Any) -> Self:
-        """A predictor that classifies by the nearest prototype of a few labelled pairs, with no training."""
-        if not self.kind.labels:
+        """A predictor that classifies by the nearest prototype of a few rows, with no training.
+
+        `support` is a file, or tuples of one or two texts and a label. They may have any labels.
+        """
+        if self.kind.head != "classifier":
             raise UserError(f"{self._name} answers questions, and prototypes need classes")
-        examples = Examples().extend(self._examples(support, True, reading)).usable
-        for label in sorted(set(range(len(NLI.labels))) - {example.gold for example in examples}):
-            raise UserError(f"the support set has no example of {NLI.labels[label]}")
-        corpus, scorer = Corpus({"support": self._store(examples)}), self._model.scorer
-        prototypes = self._model.prototypes(corpus, np.arange(len(corpus)), len(NLI.labels))
+        if not isinstance(support, str | Path):
+            support = list(support)
         adapted = copy.copy(self)
-        adapted._model = scorer.of(
-            with_prototypes(self._model.weights, scorer.skeleton.output_layer, prototypes)
-        )
-        adapted._has_head = True
+        if type(self.kind) in (NLI, Classification):  # a registered kind keeps its own labels
+            adapted.kind = _kind_of_support(support, reading)
+        examples = Examples().extend(adapted._examples(support, True, reading)).usable
+        labels = adapted.kind.labels
+        if missing := set(range(len(labels))) - {example.gold for example in examples}:
+            raise UserError(f"the support set has no example of {labels[min(missing)]}")
+        if len(labels) < 2:
+            raise UserError("the support set needs two labels or more")
+        store = adapted._store(examples)
+        embeddings = self._model.encode(store, adapted.kind, exact=True).embeddings
+        adapted._prototypes = class_means(embeddings, store.classes, len(labels))
         return adapted
 
-    def _store(self, examples: Sequence[Example], language: str | None = None) -> TokenStore:
-        return TokenStore.in_memory(
-            self.kind.encode(examples, self._tokenizer, self._lengths, language)
+    def _outputs(self, store: TokenStore) -> np.ndarray:
+        if (prototypes := self._prototypes) is None:
+            return self._model.outputs(store, self.kind)
+        return self._model.classify(
+            store, self.kind, lambda one: nearness(one.embeddings, prototypes)
         )
+
+    def _store(self, examples: Sequence[Example], language: str | None = None) -> TokenStore:
+        lengths = self._model.description.lengths
+        if lengths is None:
+            longest = min(self._tokenizer.model_max_length, self._pretrained.max_length or 512)
+            lengths = Lengths.model_validate({self.kind.length_setting: longest})
+        return TokenStore.in_memory(self.kind.encode(examples, self._tokenizer, lengths, language))
 
     def _examples(
         self, source: Source, with_gold: bool, reading: dict[str, Any]
@@ -118,13 +121,64 @@ class Predictor:
             task = validate(Task, reading, str(source))
             examples = self.kind.read(Path(source), task, task.language, with_gold)
         else:
-            examples = (_from_tuple(item, with_gold) for item in source)
+            examples = (_from_item(item, self.kind, with_gold) for item in source)
         for row, example in enumerate(examples, start=1):
             example.row = row
             yield example
 
 
-def _from_tuple(item: Sequence[str], with_gold: bool) -> Example:
-    if isinstance(item, str) or not isinstance(item, Sequence) or len(item) < 2 + with_gold:
-        raise UserError(f"expected two texts{' and a label' * with_gold}, and got {item!r:.80}")
-    return Example(item[0], item[1], NLI().label_number(item[2]) if with_gold else None)
+def _kind_and_language(model: Pretrained, task: str | None) -> tuple[TaskKind, str | None]:
+    description = model.description
+    if task is not None:
+        seen = {one.name: one for one in description.history}
+        if task not in seen:
+            advice = suggestion(task, seen) if seen else "and it records no tasks"
+            raise UserError(f"{model.folder} was not trained on '{task}', {advice}")
+        return task_kind(seen[task].kind, seen[task].head.labels), seen[task].language
+    language, heads = model.config.get("task_language"), description.heads
+    if name := model.config.get("task_kind"):
+        kind = task_kind(name)
+        own_labels = heads and heads[0].type == kind.head and heads[0].name != kind.head_name
+        return kind.with_labels(heads[0].labels if own_labels else ()), language
+    if heads and heads[0].type == "span":
+        return task_kind("qa"), language
+    return _kind_with_labels(heads[0].labels if heads else NLI.labels), language
+
+
+def _kind_with_labels(labels: Sequence[str]) -> TaskKind:
+    for nli_labels in (NLI.labels, TWO_LABELS):
+        if (
+            Head(type="classifier", labels=tuple(labels)).name
+            == Head(type="classifier", labels=nli_labels).name
+        ):
+            return NLI().with_labels(nli_labels)
+    return Classification().with_labels(labels)
+
+
+def _kind_of_support(support: Source, reading: dict[str, Any]) -> TaskKind:
+    if isinstance(support, str | Path):
+        return task_for_file(Path(support), reading)[1]
+    items = [item for item in support if isinstance(item, Sequence) and len(item) > 1]
+    labels = {plain(item[-1]): str(item[-1]) for item in items}
+    if all(len(item) == 3 for item in items) and labels.keys() <= LABEL_OF.keys():
+        two = any(LABEL_OF[label] == "not_entailment" for label in labels)
+        return NLI().with_labels(TWO_LABELS if two else ())
+    return Classification().with_labels([labels[label] for label in sorted(labels)])
+
+
+def _from_item(item: str | Sequence[str], kind: TaskKind, with_gold: bool) -> Example:
+    takes_one_text = isinstance(kind, Classification) and not isinstance(kind, NLI)
+    parts = [item] if isinstance(item, str) else list(item) if isinstance(item, Sequence) else []
+    texts = (parts[:-1] if with_gold else parts)[:2]
+    if len(texts) < (1 if takes_one_text else 2):
+        expected = "one or two texts" if takes_one_text else "two texts"
+        if with_gold:
+            expected += " and a label"
+        raise UserError(f"expected {expected}, and got {item!r:.80}")
+    example = Example(texts[0], texts[1] if len(texts) > 1 else "")
+    if with_gold:
+        labelled = (
+            kind if isinstance(kind, Classification) else Classification().with_labels(kind.labels)
+        )
+        example.gold = labelled.label_number(parts[-1])
+    return example

@@ -1,29 +1,36 @@
 """What the methods that draw few-shot episodes have in common."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import numpy as np
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+lazy import torch
 
 from metalearn.config.settings import StageSettings
 from metalearn.data.sampling import Purpose, draw_classes, draw_tasks
 from metalearn.engine.method import ClassSizes, Method
+from metalearn.engine.task_source import Pools, TaskSource
 from metalearn.errors import UserError
-from metalearn.methods.dreca import DrecaSettings, dreca_tasks
+from metalearn.methods.dreca import Dreca, DrecaSettings
 from metalearn.tasks.base import TaskKind
 lazy from metalearn.engine.learner import Learner
-lazy from metalearn.engine.scoring import Scorer
-lazy from metalearn.model.network import Weights, with_prototypes
+lazy from metalearn.engine.scoring import Scorer, class_means
+lazy from metalearn.model.heads import with_prototypes
+lazy from metalearn.model.network import Weights
 
 _WAY_WITHOUT_LABELS = 2  # a QA batch is 2 x shot windows, as in the authors' code
 
 
 def _on_or_off(value: Any) -> Any:
-    return {} if value is True else None if value is False else value
+    if isinstance(value, bool):
+        return {} if value else None
+    return value
 
 
 class EpisodicSettings(StageSettings):
+    """What every episodic method takes."""
+
     shot: PositiveInt = 8
     """Support examples of each class. A QA task gives twice this many windows."""
     way: Annotated[int, Field(ge=2)] | None = None
@@ -35,11 +42,13 @@ class EpisodicSettings(StageSettings):
 
     @property
     def examples_needed(self) -> int:
-        """Of each class, for one episode."""
+        """The examples of each class that one episode takes."""
         return self.shot
 
 
 class Episodic[E: EpisodicSettings](Method[E]):
+    """A method that draws tasks, and then a few examples of each of their classes."""
+
     def __init__(self, settings: E, learner: Learner) -> None:
         corpus, kinds = learner.corpus, learner.kinds
         self.pools = {
@@ -47,77 +56,78 @@ class Episodic[E: EpisodicSettings](Method[E]):
             for task in settings.training_tasks()
         }
         """Each task's examples, by class."""
-        self.tasks = list(settings.tasks)
-        """Those that episodes are drawn from."""
-        if settings.dreca and learner.clusters is not None:
-            labels = kinds[self.tasks[0]].labels
-            made = dreca_tasks(
-                corpus.classes, learner.clusters, len(labels), settings.dreca.clusters
-            )
-            sizes = {
-                name: dict(zip(labels, map(len, pools), strict=True))
-                for name, pools in made.items()
-            }
-            require_examples(sizes, list(made), settings.examples_needed, settings.way)
-            self.pools, self.tasks = self.pools | made, list(made)
+        self.tasks = list(learner.made_tasks or settings.tasks)
+        """The tasks that episodes are drawn from."""
+        if made := learner.made_tasks:
+            labels = kinds[settings.tasks[0]].labels
+            sizes = {name: dict(zip(labels, map(len, made[name]), strict=True)) for name in made}
+            require_examples(sizes, self.tasks, settings.examples_needed, settings.way)
+            self.pools |= made
         super().__init__(settings, learner)
 
     @classmethod
-    def check_kinds(cls, settings: E, kinds: Mapping[str, TaskKind]) -> None:
-        if settings.dreca:
-            require_labels(kinds, "DReCa")
+    def task_source(cls, settings: E) -> TaskSource | None:
+        return Dreca(settings.dreca) if settings.dreca else None
 
     @classmethod
     def check_sizes(cls, settings: E, sizes: ClassSizes) -> None:
         require_examples(sizes, settings.tasks, settings.examples_needed, settings.way)
 
+    def kind_of(self, task: str) -> TaskKind:
+        return self.learner.kind_of(self.pools[task][0][0])
+
     def draw_tasks(self, step: int, count: int) -> list[str]:
         sizes = {task: sum(map(len, self.pools[task])) for task in self.tasks}
-        return draw_tasks(
-            self.learner.random(Purpose.TASKS, step), sizes, count, self.settings.temperature
-        )
+        random = self.learner.random(Purpose.TASKS, step)
+        return draw_tasks(random, sizes, count, self.settings.temperature)
 
-    def draw_pools(self, random: np.random.Generator, task: str) -> tuple[list[np.ndarray], int]:
-        """The pools that an episode of the task takes examples from, and how many shares it takes from each."""
+    def draw_pools(self, random: np.random.Generator, task: str) -> tuple[Pools, int]:
+        """The pools that an episode takes examples from, and how many times `shot` from each."""
         pools = self.pools[task]
         if len(pools) == 1:
             return pools, _WAY_WITHOUT_LABELS
         return [pools[label] for label in draw_classes(random, len(pools), self.settings.way)], 1
 
     def episodes_per_epoch(self, per_class: int) -> float:
-        """The episodes, of `per_class` examples of each class, that draw as many examples as the tasks hold."""
-        ways = {task: len(self.pools[task]) for task in self.settings.tasks}
-        return sum(
-            self.learner.corpus.sizes[task]
-            / (per_class * (_WAY_WITHOUT_LABELS if way == 1 else self.settings.way or way))
-            for task, way in ways.items()
-        )
+        """How many episodes of `per_class` examples draw as many examples as the tasks hold."""
+        total = 0.0
+        for task in self.settings.tasks:
+            classes = len(self.pools[task])
+            way = _WAY_WITHOUT_LABELS if classes == 1 else self.settings.way or classes
+            total += self.learner.corpus.sizes[task] / (per_class * way)
+        return total
 
     def with_prototypes(
         self, weights: Weights, scorer: Scorer, shot: int, scale: float = 1.0
     ) -> Weights:
-        """`weights`, predicting by the nearest prototype of up to `shot` training examples of each class and task."""
-        random, tasks = self.learner.random(Purpose.PROTOTYPES), self.settings.tasks
-        examples = np.concatenate(
-            [random.permutation(pool)[:shot] for task in tasks for pool in self.pools[task]]
-        )
-        prototypes = scorer.of(weights).prototypes(
-            self.learner.corpus, examples, len(self.pools[tasks[0]])
-        )
-        return with_prototypes(weights, scorer.skeleton.output_layer, prototypes, scale)
+        """`weights`, with each head set to predict by the nearest prototype.
 
+        A prototype is the mean of up to `shot` training examples from each task, in fp32.
+        """
+        random, corpus = self.learner.random(Purpose.PROTOTYPES), self.learner.corpus
+        model = scorer.of(weights)
+        for tasks in self.by_head(self.settings.tasks).values():
+            pools = [pool for task in tasks for pool in self.pools[task]]
+            examples = np.concatenate([random.permutation(pool)[:shot] for pool in pools])
+            embeddings = model.run(lambda net, batch: net(batch)[0], corpus, examples, exact=True)
+            kind = self.kind_of(tasks[0])
+            means = class_means(embeddings, corpus.classes[examples], len(kind.labels))
+            layer = self.learner.output_layer(kind)
+            weights = with_prototypes(weights, layer, torch.from_numpy(means), scale)
+        return weights
 
-def require_labels(kinds: Mapping[str, TaskKind], needed_by: str) -> None:
-    for task, kind in kinds.items():
-        if not kind.labels:
-            raise UserError(
-                f"{needed_by} needs classes, and {task} is a {kind.name} task, which has none"
-            )
+    def by_head(self, tasks: Sequence[str]) -> dict[str, list[str]]:
+        """The tasks, grouped by the head that they share."""
+        groups: dict[str, list[str]] = {}
+        for task in tasks:
+            groups.setdefault(self.kind_of(task).head_name, []).append(task)
+        return groups
 
 
 def require_examples(
     sizes: ClassSizes, tasks: Sequence[str], per_class: int, way: int | None
 ) -> None:
+    """Raise a UserError unless each task can fill an episode."""
     for task in tasks:
         labelled = len(sizes[task]) > 1
         if labelled and way is not None and way > len(sizes[task]):

@@ -7,28 +7,28 @@ minimise the mean over tasks of L(theta_i, queries_i)   (Eq. 10, here with AdamW
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
-from functools import partial
 from typing import Literal
 
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 lazy import torch
-lazy from torch import Tensor
 lazy from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from metalearn.config.settings import Runtime
 from metalearn.data.sampling import Purpose
 from metalearn.errors import UserError
-from metalearn.methods.episodic import Episodic, EpisodicSettings, require_labels
-from metalearn.tasks.base import TaskKind
-lazy from metalearn.engine.base import State
-lazy from metalearn.engine.learner import Learner, ShardOutputs
-lazy from metalearn.engine.plain import PlainEngine
+from metalearn.methods.episodic import Episodic, EpisodicSettings
+from metalearn.tasks.base import TaskKind, require_labels
+lazy from metalearn.engine.learner import Learner
+lazy from metalearn.engine.optimizer import State
 lazy from metalearn.engine.scoring import Scorer
-lazy from metalearn.model.network import Weights, with_prototypes
+lazy from metalearn.model.heads import with_prototypes
+lazy from metalearn.model.network import Weights
 
 
 class MamlSettings(EpisodicSettings):
+    """What `method: maml` takes."""
+
     queries: PositiveInt = 4
     """Query examples of each class."""
     queue: PositiveInt = 4
@@ -46,12 +46,13 @@ class MamlSettings(EpisodicSettings):
 
 
 class Maml(Episodic[MamlSettings]):
+    """Each rank adapts whole weights to its slots of the queue, and the ranks add their gradients."""
+
     Settings = MamlSettings
-    engine: PlainEngine
 
     def __init__(self, settings: MamlSettings, learner: Learner) -> None:
         super().__init__(settings, learner)
-        self._moments = self.engine.new_moments()
+        self._moments = learner.new_moments()
 
     @classmethod
     def runs_tasks_in_parallel(cls, settings: MamlSettings) -> bool:
@@ -73,49 +74,36 @@ class Maml(Episodic[MamlSettings]):
         return self._moments.named("adam")
 
     def step(self, step: int) -> None:
-        engine, mesh, queue = (
-            self.engine,
-            self.learner.mesh,
-            self.draw_tasks(step, self.settings.queue),
-        )
-        theta = {
-            name: view.detach().requires_grad_()
-            for name, view in engine.views(engine.weights).items()
-        }
+        learner, queue = self.learner, self.draw_tasks(step, self.settings.queue)
+        theta = learner.leaf_weights()
         episodes = [self.episode(task, step, slot) for slot, task in enumerate(queue)]
         # The fused attention kernels have no second derivative.
         with sdpa_kernel(SDPBackend.MATH) if self.settings.order == "second" else nullcontext():
-            for slot in self.learner.my_slots([np.concatenate(episode) for episode in episodes]):
+            for slot in learner.my_slots([np.concatenate(episode) for episode in episodes]):
                 support, queries = episodes[slot]
-                share = self._forward(
-                    self.adapt(theta, support, step, slot), queries, step, slot, 0
-                )
-                loss = self.learner.mean(
-                    share, share.losses(), share.places >= 0, len(queries)
-                ) / len(queue)
-                engine.accumulate(loss, theta)
-        mesh.sum_over_groups(engine.gradients)
-        engine.apply_gradients(
-            self.lr(step), {self.learner.kind_of(self.pools[task][0][0]).head for task in queue}
-        )
+                adapted = self.adapt(theta, support, step, slot)
+                outputs = learner.forward(queries, step, slot, 0, weights=adapted)
+                loss = learner.mean(outputs, outputs.losses(), outputs.places >= 0, len(queries))
+                learner.accumulate(loss / len(queue), theta)
+        learner.apply_gradients(self.lr(step), [self.kind_of(task) for task in queue])
 
     def episode(self, task: str, step: int, slot: int) -> tuple[np.ndarray, np.ndarray]:
         """Support examples and queries, which never overlap."""
         random, settings = self.learner.random(Purpose.EXAMPLES, step, slot), self.settings
-        pools, shares = self.draw_pools(random, task)
+        pools, multiple = self.draw_pools(random, task)
         drawn = np.stack(
             [
-                random.choice(pool, shares * settings.examples_needed, replace=False)
+                random.choice(pool, multiple * settings.examples_needed, replace=False)
                 for pool in pools
             ]
         )
-        return drawn[:, : shares * settings.shot].ravel(), drawn[
-            :, shares * settings.shot :
+        return drawn[:, : multiple * settings.shot].ravel(), drawn[
+            :, multiple * settings.shot :
         ].ravel()
 
     def adapt(self, weights: Weights, support: np.ndarray, step: int, slot: int) -> Weights:
         for inner in range(1, self.settings.inner_steps + 1):
-            loss = self._forward(weights, support, step, slot, inner).losses().mean()
+            loss = self.learner.forward(support, step, slot, inner, weights=weights).losses().mean()
             second = self.settings.order == "second"
             gradients = torch.autograd.grad(
                 loss, list(weights.values()), create_graph=second, materialize_grads=True
@@ -127,15 +115,10 @@ class Maml(Episodic[MamlSettings]):
             }
         return weights
 
-    def _forward(
-        self, weights: Mapping[str, Tensor], examples: np.ndarray, *position: int
-    ) -> ShardOutputs:
-        return self.learner.forward(
-            examples, *position, through=partial(self.engine.forward_with, weights)
-        )
-
 
 class ProtoMamlSettings(MamlSettings):
+    """What `method: protomaml` takes."""
+
     order: Literal["first"] = "first"
     """ProtoMAML is first-order only. Its other settings are MAML's."""
     way: None = None
@@ -149,16 +132,19 @@ class ProtoMaml(Maml):
 
     Settings = ProtoMamlSettings
     settings: ProtoMamlSettings
+    learns_prototypes = True
 
     @classmethod
     def check_kinds(cls, settings: MamlSettings, kinds: Mapping[str, TaskKind]) -> None:
         require_labels(kinds, "ProtoMAML")
 
     def adapt(self, weights: Weights, support: np.ndarray, step: int, slot: int) -> Weights:
-        share = self._forward(weights, support, step, slot, self.settings.inner_steps + 1)
+        outputs = self.learner.forward(
+            support, step, slot, self.settings.inner_steps + 1, weights=weights
+        )
         # The support set is drawn class by class. The outer gradient reaches the encoder through these too.
-        prototypes = share.embeddings.unflatten(0, (-1, self.settings.shot)).mean(1)
-        start = with_prototypes(weights, self.engine.network.output_layer, prototypes)
+        prototypes = outputs.embeddings.unflatten(0, (-1, self.settings.shot)).mean(1)
+        start = with_prototypes(weights, self.learner.output_layer(outputs.kind), prototypes)
         cut_off = {name: weight.detach().requires_grad_() for name, weight in start.items()}
         adapted = super().adapt(cut_off, support, step, slot)
         return {name: start[name] + (adapted[name] - cut_off[name]).detach() for name in start}

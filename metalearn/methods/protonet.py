@@ -5,30 +5,35 @@ loss = dce_weight * DCE + ce_weight * CE        (Eq. 11)
 
 import math
 from collections.abc import Mapping
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from metalearn.config.settings import TaskNames
 from metalearn.data.sampling import Purpose, draw_classes
 from metalearn.engine.method import ClassSizes
-from metalearn.methods.episodic import Episodic, EpisodicSettings, require_examples, require_labels
-from metalearn.tasks.base import TaskKind
-lazy from metalearn.engine.base import State
+from metalearn.errors import UserError
+from metalearn.methods.episodic import Episodic, EpisodicSettings, require_examples
+from metalearn.tasks.base import TaskKind, require_labels
 lazy from metalearn.engine.learner import Learner
+lazy from metalearn.engine.optimizer import State
 lazy from metalearn.engine.scoring import Scorer
 lazy from metalearn.model.network import Weights
 
 
 class ProtoNetSettings(EpisodicSettings):
+    """What `method: protonet` takes."""
+
+    NEUTRAL: ClassVar = EpisodicSettings.NEUTRAL | {"distance_scale": 1}
+
     queries: PositiveInt = 4
     """Query examples of each class, from each task in the episode."""
     query_tasks: TaskNames = []
     """Tasks that give queries and no support. The target here is the paper's second scenario."""
     episodes: Literal["pooled", "single"] = "pooled"
-    """pooled takes every task into each episode, with common prototypes; single takes one, as DReCa does."""
-    distance_scale: PositiveFloat = Field(1.0, exclude_if=lambda scale: scale == 1)
+    """pooled takes all tasks with the same labels into an episode; single takes one task."""
+    distance_scale: PositiveFloat = 1.0
     """What squared distances are multiplied by before the softmax. The paper's is 1."""
     dce_weight: NonNegativeFloat = 1.0
     """The weight of the cross entropy over distances to the prototypes."""
@@ -56,17 +61,26 @@ class ProtoNetSettings(EpisodicSettings):
 
 
 class ProtoNet(Episodic[ProtoNetSettings]):
+    """All ranks share each episode, and add up their parts of its prototypes."""
+
     Settings = ProtoNetSettings
+    learns_prototypes = True
 
     def __init__(self, settings: ProtoNetSettings, learner: Learner) -> None:
-        # Pooling DReCa's tasks into one episode would undo its clustering.
-        self._pooled = settings.episodes == "pooled" and not settings.dreca
+        # Made tasks overlap, so pooling them would only give the original tasks back.
+        self._pooled = settings.episodes == "pooled" and not learner.made_tasks
         super().__init__(settings, learner)
-        self._moments = self.engine.new_moments()
+        self._moments = learner.new_moments()
 
     @classmethod
     def check_kinds(cls, settings: ProtoNetSettings, kinds: Mapping[str, TaskKind]) -> None:
         require_labels(kinds, "ProtoNet")
+        supported = {kinds[task].head_name for task in settings.tasks}
+        for task in settings.query_tasks:
+            if kinds[task].head_name not in supported:
+                raise UserError(
+                    f"{task} is in query_tasks, and no task with its labels gives support"
+                )
 
     @classmethod
     def check_sizes(cls, settings: ProtoNetSettings, sizes: ClassSizes) -> None:
@@ -74,7 +88,7 @@ class ProtoNet(Episodic[ProtoNetSettings]):
         require_examples(sizes, settings.query_tasks, settings.queries, settings.way)
 
     def steps_per_epoch(self) -> int:
-        tasks_in_episode = len(self.tasks) if self._pooled else 1
+        tasks_in_episode = len(self.tasks) / len(self.by_head(self.tasks)) if self._pooled else 1
         return math.ceil(self.episodes_per_epoch(self.settings.examples_needed) / tasks_in_episode)
 
     def shared_state(self) -> State:
@@ -83,35 +97,37 @@ class ProtoNet(Episodic[ProtoNetSettings]):
     def step(self, step: int) -> None:
         settings, learner = self.settings, self.learner
         classes, support, queries = self.episode(step)
-        share = learner.forward(np.concatenate([support, queries]), step)
-        is_query = share.places >= len(support)
-        in_class = share.targets[:, None] == learner.on_device(classes)
-        supports_class = in_class & ((share.places >= 0) & ~is_query)[:, None]
+        outputs = learner.forward(np.concatenate([support, queries]), step)
+        is_query = outputs.places >= len(support)
+        in_class = outputs.targets[:, None] == learner.on_device(classes)
+        supports_class = in_class & ((outputs.places >= 0) & ~is_query)[:, None]
 
-        class_sums = learner.mesh.sum_over_shards(supports_class.float().T @ share.embeddings)
+        class_sums = learner.sum_over_shards(supports_class.float().T @ outputs.embeddings)
         prototypes = class_sums / (len(support) / len(classes))  # Eq. 4
-        distances = settings.distance_scale * (share.embeddings[:, None] - prototypes).square().sum(
-            -1
-        )
+        distances = settings.distance_scale * (
+            outputs.embeddings[:, None] - prototypes
+        ).square().sum(-1)
         dce = -((-distances).log_softmax(-1) * in_class).sum(-1)  # Eq. 5 and 6
 
-        losses = settings.dce_weight * dce + settings.ce_weight * share.losses()
-        self.engine.step(
-            learner.mean(share, losses, is_query, len(queries)), self.lr(step), share.kind.head
-        )
+        losses = settings.dce_weight * dce + settings.ce_weight * outputs.losses()
+        loss = learner.mean(outputs, losses, is_query, len(queries))
+        learner.step(loss, self.lr(step), outputs.kind)
 
     def look_ahead(self, step: int) -> None:
         self.learner.expect(np.concatenate(self.episode(step)[1:]))
 
     def episode(self, step: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The episode's classes, its support examples and its queries, which never overlap."""
-        settings, tasks = self.settings, self.tasks if self._pooled else self.draw_tasks(step, 1)
+        settings, tasks = self.settings, self.draw_tasks(step, 1)
+        head = self.kind_of(tasks[0]).head_name
+        if self._pooled:
+            tasks = self.by_head(self.tasks)[head]
+        query_tasks = self.by_head(settings.query_tasks).get(head, [])
+        shots = dict.fromkeys(query_tasks, 0) | dict.fromkeys(tasks, settings.shot)
         random = self.learner.random(Purpose.EXAMPLES, step)
         classes = draw_classes(random, len(self.pools[tasks[0]]), settings.way)
         support, queries = [], []
-        for task, shot in (
-            dict.fromkeys(settings.query_tasks, 0) | dict.fromkeys(tasks, settings.shot)
-        ).items():
+        for task, shot in shots.items():
             for label in classes:
                 drawn = random.choice(
                     self.pools[task][label], shot + settings.queries, replace=False

@@ -12,13 +12,21 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 from metalearn.config.settings import Fraction
 from metalearn.data.sampling import Purpose, draw_rounds
 from metalearn.methods.episodic import Episodic, EpisodicSettings
-lazy from metalearn.engine.base import Flat, State
 lazy from metalearn.engine.learner import Learner
+lazy from metalearn.engine.optimizer import Flat, State
 
 _LATE_FALL = 0.3
+_SERIAL_DEFAULTS = {
+    "outer_lr": 1.0,
+    "outer_schedule": "linear",
+    "outer_momentum": 0.0,
+    "adam_state": "keep",
+}
 
 
 class ReptileSettings(EpisodicSettings):
+    """What `method: reptile` takes."""
+
     inner_steps: PositiveInt = 3
     """AdamW steps on each task."""
     queue: PositiveInt = 4
@@ -36,20 +44,18 @@ class ReptileSettings(EpisodicSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _spelled_out(cls, given: Any) -> Any:
-        if (
-            given.get("update") == "serial"
-        ):  # it does not average its tasks, so a step of 1 is enough
-            given = {
-                "outer_lr": 1.0,
-                "outer_schedule": "linear",
-                "outer_momentum": 0.0,
-                "adam_state": "keep",
-                **given,
-            }
+    def _dependent_defaults(cls, given: Any) -> Any:
+        if given.get("update") == "serial":  # it does not average, so a step of 1 is enough
+            given = _SERIAL_DEFAULTS | given
         if given.get("adam_state", "variance") == "variance":
-            given = {"adam_beta1": 0.0, **given, "adam_state": "keep"}
+            given = {"adam_beta1": 0.0} | given
         return given
+
+    def identity(self) -> dict[str, Any]:
+        """`variance` differs from `keep` only in its default for `adam_beta1`."""
+        return super().identity() | {
+            "adam_state": "reset" if self.adam_state == "reset" else "keep"
+        }
 
     @property
     def optimiser_copies(self) -> int:
@@ -60,19 +66,18 @@ class ReptileSettings(EpisodicSettings):
 
 
 class Reptile(Episodic[ReptileSettings]):
+    """Each task group runs its slots of the queue, and the groups add up their deltas."""
+
     Settings = ReptileSettings
 
     def __init__(self, settings: ReptileSettings, learner: Learner) -> None:
         super().__init__(settings, learner)
-        engine, mesh = self.engine, learner.mesh
         self._theta: Flat = []
-        self._delta = engine.zeros()
-        self._velocity = engine.zeros() if settings.outer_momentum else None
-        self._moments_per_slot = settings.adam_state == "keep" and settings.update == "parallel"
-        adam_slots = (
-            range(mesh.group, settings.queue, mesh.groups) if self._moments_per_slot else [0]
-        )
-        self._moments = {slot: engine.new_moments() for slot in adam_slots}
+        self._delta = learner.zeros()
+        self._velocity = learner.zeros() if settings.outer_momentum else None
+        self._moments_per_slot = settings.adam_state != "reset" and settings.update == "parallel"
+        adam_slots = learner.my_fixed_slots(settings.queue) if self._moments_per_slot else [0]
+        self._moments = {slot: learner.new_moments() for slot in adam_slots}
 
     @classmethod
     def runs_tasks_in_parallel(cls, settings: ReptileSettings) -> bool:
@@ -88,7 +93,7 @@ class Reptile(Episodic[ReptileSettings]):
         return {"velocity": self._velocity} if self._velocity else {}
 
     def own_state(self) -> State:
-        kept = self._moments if self.settings.adam_state == "keep" else {}
+        kept = self._moments if self.settings.adam_state != "reset" else {}
         return {
             name: value
             for slot, moments in kept.items()
@@ -99,7 +104,7 @@ class Reptile(Episodic[ReptileSettings]):
         serial, queue = self.settings.update == "serial", self.draw_tasks(step, self.settings.queue)
         batches = [self.inner_batches(task, step, slot) for slot, task in enumerate(queue)]
         # Taken only now, because a checkpoint is loaded after the method is made.
-        self._theta = self._theta or [weights.detach().clone() for weights in self.engine.weights]
+        self._theta = self._theta or self.learner.copy_weights()
         for slot in (
             list(self._moments) if self._moments_per_slot else self.learner.my_slots(batches)
         ):
@@ -108,16 +113,16 @@ class Reptile(Episodic[ReptileSettings]):
                 self.learner.fit(batch, self.lr(step), step, slot, inner)
             if not serial or slot == len(queue) - 1:
                 self._return_to_theta(weight=1 if serial else 1 / len(queue))
-        self.learner.mesh.sum_over_groups(self._delta)
+        self.learner.sum_over_groups(self._delta)
         self._outer_update(step)
 
     def inner_batches(self, task: str, step: int, slot: int) -> np.ndarray:
         """One row of examples for each inner step."""
         settings, random = self.settings, self.learner.random(Purpose.EXAMPLES, step, slot)
-        pools, shares = self.draw_pools(random, task)
+        pools, multiple = self.draw_pools(random, task)
         return np.hstack(
             [
-                draw_rounds(random, pool, settings.inner_steps, shares * settings.shot)
+                draw_rounds(random, pool, settings.inner_steps, multiple * settings.shot)
                 for pool in pools
             ]
         )
@@ -126,11 +131,11 @@ class Reptile(Episodic[ReptileSettings]):
         moments = self._moments[slot if self._moments_per_slot else 0]
         if self.settings.adam_state == "reset":
             moments.reset()
-        self.engine.use_moments(moments)
+        self.learner.use_moments(moments)
 
     def _return_to_theta(self, weight: float) -> None:
-        """Add the way travelled to the outer step, and go back."""
-        for weights, theta, delta in self.engine.changing(self._theta, self._delta):
+        """Add `weight` x (theta_i - theta) to the outer step, and reset the weights to theta."""
+        for weights, theta, delta in self.learner.changing(self._theta, self._delta):
             delta.add_(weights.sub_(theta), alpha=weight)
             weights.copy_(theta)
 
@@ -145,6 +150,6 @@ class Reptile(Episodic[ReptileSettings]):
             settings.outer_schedule
         ]
         beta = settings.outer_lr * share
-        for weights, theta, delta in self.engine.changing(self._theta, self._delta):
+        for weights, theta, delta in self.learner.changing(self._theta, self._delta):
             weights.copy_(theta.add_(delta, alpha=beta))
             delta.zero_()

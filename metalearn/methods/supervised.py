@@ -9,11 +9,13 @@ from pydantic import NonNegativeFloat, PositiveInt
 from metalearn.config.settings import StageSettings
 from metalearn.data.sampling import Purpose
 from metalearn.engine.method import Method
-lazy from metalearn.engine.base import State
 lazy from metalearn.engine.learner import Learner
+lazy from metalearn.engine.optimizer import State
 
 
 class SupervisedSettings(StageSettings):
+    """What `method: supervised` takes."""
+
     batch_size: PositiveInt = 32
     """Examples in a step, over all ranks."""
     schedule: Literal["constant", "linear"] = "linear"
@@ -23,17 +25,17 @@ class SupervisedSettings(StageSettings):
 
 
 class Supervised(Method[SupervisedSettings]):
+    """Takes one step on each batch."""
+
     Settings = SupervisedSettings
 
     def __init__(self, settings: SupervisedSettings, learner: Learner) -> None:
-        corpus, kinds = (
-            learner.corpus,
-            np.array([learner.kinds[task].name for task in learner.corpus.names]),
-        )
-        self._pools = [np.flatnonzero((kinds == kind)[corpus.tasks]) for kind in np.unique(kinds)]
+        corpus, kinds = learner.corpus, learner.kinds
+        sorts = np.array([f"{kinds[task].name} {kinds[task].head_name}" for task in corpus.names])
+        self._pools = [np.flatnonzero((sorts == sort)[corpus.tasks]) for sort in np.unique(sorts)]
         self._epoch, self._batches = -1, list[np.ndarray]()
         super().__init__(settings, learner)
-        self._moments = self.engine.new_moments()
+        self._moments = learner.new_moments()
 
     def steps_per_epoch(self) -> int:
         return sum(math.ceil(len(pool) / self.settings.batch_size) for pool in self._pools)
@@ -48,7 +50,7 @@ class Supervised(Method[SupervisedSettings]):
         self.learner.expect(self.learner.micro_batches(self.batch(step))[0])
 
     def batch(self, step: int) -> np.ndarray:
-        """Every example comes once in an epoch. A batch needs one head, so it holds tasks of one kind."""
+        """Every example comes once in an epoch. The tasks in a batch share a kind and a head."""
         epoch, index = divmod(step, self.steps_per_epoch())
         if epoch != self._epoch:
             random, size = self.learner.random(Purpose.EXAMPLES, epoch), self.settings.batch_size

@@ -1,1 +1,1 @@
-"""A stock transformers model, the fast ways to run it, and its export."""
+"""A transformers model as a backbone with heads, the fast ways to run it, and its export."""

@@ -9,48 +9,66 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 lazy from transformers import AutoModelForQuestionAnswering
 
 from metalearn.files import naming, write_json
-from metalearn.model.loading import HEAD_MODULES
+from metalearn.model.description import CONFIG_KEY, HEAD_MODULES, ModelDescription
+from metalearn.model.heads import LABEL_HEADS, in_encoder
 from metalearn.model.network import Network, Weights
-from metalearn.model.pretrained import tokenizer_files
+from metalearn.model.pretrained import HEADS_FILE, tokenizer_files
 from metalearn.model.vocabulary import CompactEmbedding
 from metalearn.paths import exists
 
 
 @torch.no_grad()
-def export_weights(
-    hf_model: Any, network: Network, weights: Weights, head: str, folder: Path
-) -> None:
-    """`stock` is a fresh load of the model that `network` started from; it supplies the unused vocabulary.
+def put_weights(hf_model: Any, network: Network, weights: Weights) -> None:
+    """Give `hf_model`, a fresh load of the model that `network` began as, the trained `weights`.
 
-    A configuration describes one head, so by `head` the folder loads as a classifier, a span model or a bare encoder.
+    It supplies the rows of the vocabulary that training did not use.
     """
-    for name, parameter in hf_model.named_parameters():
+    for name, trained in weights.items():
         module = network.hf_model.get_submodule(name.rpartition(".")[0])
         if isinstance(module, CompactEmbedding):
-            module.restore(weights[name], parameter)
+            module.restore(trained, hf_model.get_parameter(name))
         else:
-            parameter.data = weights[name]
-    if head == "reasoning":  # transformers has no such model, and passes over the head's weights
-        hf_model.base_model.add_module(
-            HEAD_MODULES[head], hf_model.get_submodule(HEAD_MODULES[head])
-        )
-    model = (
-        _as_span_model(hf_model)
-        if head == "span"
-        else hf_model.base_model
-        if head == "reasoning"
-        else hf_model
-    )
+            hf_model.get_parameter(name).data = trained
+
+
+def export_weights(hf_model: Any, description: ModelDescription, folder: Path) -> None:
+    """Save the model so that transformers loads it with its first head.
+
+    That makes it a classifier, a span model or a bare encoder. The heads that such a model has no
+    place for go in a file of their own.
+    """
+    stored = description.model_dump(mode="json", exclude={"history": {"__all__": {"store"}}})
+    hf_model.config.update({CONFIG_KEY: stored})
+    parameters = dict(hf_model.named_parameters())
+    if hasattr(hf_model, LABEL_HEADS):
+        delattr(hf_model, LABEL_HEADS)
+    match description.heads[0].type:
+        case "span":
+            main = _as_span_model(hf_model)
+        case "reasoning":  # transformers has no such model, and passes over the head's weights
+            main, name = hf_model.base_model, HEAD_MODULES["reasoning"]
+            main.add_module(name, hf_model.get_submodule(name))
+        case _:
+            main = hf_model
+    in_main = {parameter.data_ptr() for parameter in main.parameters()}
+    others = {
+        name: parameter.detach()
+        for name, parameter in parameters.items()
+        if parameter.data_ptr() not in in_main and not in_encoder(hf_model, name)
+    }
     with writing_tensors(folder):
-        model.save_pretrained(folder)
+        main.save_pretrained(folder)
+        if others and len(description.heads) > 1:
+            save_file(others, folder / HEADS_FILE)
 
 
 @contextmanager
 def writing_tensors(path: Path) -> Iterator[None]:
-    """safetensors has an error of its own for a full disk."""
+    """Turn the error that safetensors has for a full disk into an OSError that names `path`."""
     with naming(path):
         try:
             yield
@@ -59,12 +77,9 @@ def writing_tensors(path: Path) -> Iterator[None]:
 
 
 def _as_span_model(hf_model: Any) -> Any:
+    ends = {"start": 0, "end": 1}
     hf_model.config.update(
-        {
-            "id2label": {0: "start", 1: "end"},
-            "label2id": {"start": 0, "end": 1},
-            "problem_type": None,
-        }
+        {"id2label": dict(enumerate(ends)), "label2id": ends, "problem_type": None}
     )
     with torch.device("meta"):
         model = AutoModelForQuestionAnswering.from_config(hf_model.config)
@@ -74,7 +89,7 @@ def _as_span_model(hf_model: Any) -> Any:
 
 
 def export_tokenizer(source: Path, max_length: int, folder: Path) -> None:
-    """Copy the tokenizer, set so that `truncation=True` cuts pairs where training and scoring did."""
+    """Copy the tokenizer, set so that `truncation=True` cuts texts where training did."""
     for path in tokenizer_files(source):
         shutil.copyfile(path, folder / path.name)
     path = folder / "tokenizer_config.json"

@@ -1,31 +1,63 @@
-"""Loading a model as transformers' sequence classifier, with its outputs in our labels' order."""
+"""Loading a model's folder as transformers' sequence classifier, with the heads that we ask for."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import nn
+from torch import Tensor, nn
 lazy import transformers
 
 from metalearn.errors import UserError, describe
+from metalearn.model.description import HEAD_MODULES, Head
+from metalearn.model.heads import LABEL_HEADS, in_encoder, output_layer_name
+from metalearn.model.pretrained import HEADS_FILE, read_description, weight_files
 from metalearn.model.reasoning import ReasoningHead
-from metalearn.paths import matching
 
-# The heads beside the classifier, and their modules. transformers has the first in every question-answering model.
-HEAD_MODULES = {"span": "qa_outputs", "reasoning": "reasoning"}
+# A classifier that no task uses still needs labels. Checkpoints hold its layer at this size.
+_UNUSED_LABELS = ("LABEL_0", "LABEL_1", "LABEL_2")
 
 
-def load_model(
-    folder: Path, labels: Sequence[str], dropout: float, seed: int, heads: Collection[str] = ()
-) -> Any:
-    """It also gets the other `heads` that are named: the folder's own, or else new ones."""
-    transformers.logging.set_verbosity_error()  # a new head is expected, and needs no table of warnings
+def load_model(folder: Path, heads: Sequence[Head], dropout: float = 0.0, seed: int = 0) -> Any:
+    """The model with each of `heads`: the folder's own where it has one, and else a new one."""
+    label_heads = [head for head in heads if head.labels]
+    labels = label_heads[0].labels if label_heads else _UNUSED_LABELS
+    hf_model = _load_classifier(folder, labels, dropout, seed)
+    own_name = output_layer_name(hf_model)
+    own_layer, size = hf_model.get_submodule(own_name), hf_model.config.hidden_size
+    saved = _saved_head_tensors(hf_model, folder)
+    hidden_layers = {name: value for name, value in saved.items() if not name.startswith(own_name)}
+    hf_model.load_state_dict(hidden_layers, strict=False)
+
+    for head_type, name in HEAD_MODULES.items():
+        if any(head.type == head_type for head in heads):
+            module = nn.Linear(size, 2) if head_type == "span" else ReasoningHead(size)
+            _initialise(module, hf_model.config)
+            module.load_state_dict(_under(name, saved), strict=False)
+            hf_model.add_module(name, module)
+
+    saved_heads = [head for head in read_description(folder).heads if head.labels]
+    later_layers = nn.ModuleDict()
+    for head in label_heads:
+        layer = own_layer
+        if head is not label_heads[0]:
+            layer = later_layers[head.name] = nn.Linear(own_layer.in_features, len(head.labels))
+        if same := next((other for other in saved_heads if other.name == head.name), None):
+            name = own_name if same is saved_heads[0] else f"{LABEL_HEADS}.{head.name}"
+            layer.load_state_dict(_in_order(_under(name, saved), same, head), strict=False)
+        elif layer is not own_layer or saved_heads:  # a layer for other labels is no start
+            _initialise(layer, hf_model.config)
+    if later_layers:
+        hf_model.add_module(LABEL_HEADS, later_layers)
+    return hf_model
+
+
+def _load_classifier(folder: Path, labels: Sequence[str], dropout: float, seed: int) -> Any:
+    transformers.logging.set_verbosity_error()  # a new head is expected, and needs no warning
     transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        saved_labels = [config.id2label[index].lower() for index in range(config.num_labels)]
         config.id2label = dict(enumerate(labels))
         config.label2id = {label: index for index, label in enumerate(labels)}
         config.problem_type = "single_label_classification"
@@ -45,57 +77,47 @@ def load_model(
         )
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"cannot load {folder} as a classifier ({describe(error)})") from None
-    _refuse_random_encoder(hf_model, report, folder)
-    if sorted(saved_labels) == sorted(labels):
-        order = [saved_labels.index(label) for label in labels]
-        for parameter in hf_model.get_submodule(output_layer_name(hf_model)).parameters():
-            parameter.data = parameter.data[order]
-    for head, name in HEAD_MODULES.items():
-        if head in heads:
-            module = (
-                nn.Linear(config.hidden_size, 2)
-                if head == "span"
-                else ReasoningHead(config.hidden_size)
-            )
-            hf_model.add_module(name, _filled(module, name, folder, config))
+    made_up = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
+    if unfit := sorted(name for name in made_up if in_encoder(hf_model, name)):
+        raise UserError(
+            f"{folder}: its weights do not fit its config.json, starting with {unfit[0]}"
+        )
     return hf_model
-
-
-def _filled(head: nn.Module, name: str, folder: Path, config: Any) -> nn.Module:
-    for parameter in head.parameters():
-        if parameter.ndim > 1:
-            nn.init.normal_(parameter, std=getattr(config, "initializer_range", 0.02))
-        else:
-            nn.init.zeros_(parameter)
-    for path in matching(folder, "model*.safetensors"):
-        with safe_open(path, "pt") as file:
-            saved = [key for key in file.keys() if key.startswith(f"{name}.")]  # noqa: SIM118 (it is no dict)
-            head.load_state_dict(
-                {key.removeprefix(f"{name}."): file.get_tensor(key) for key in saved}, strict=False
-            )
-    return head
-
-
-def output_layer_name(hf_model: Any) -> str:
-    linears = [
-        (name, module) for name, module in hf_model.named_modules() if isinstance(module, nn.Linear)
-    ]
-    own = [
-        (name, module)
-        for name, module in linears
-        if name.partition(".")[0] not in HEAD_MODULES.values()
-    ]
-    return [name for name, module in own if module.out_features == hf_model.config.num_labels][-1]
 
 
 def _is_dropout(key: str, value: Any) -> bool:
     return "dropout" in key and type(value) in (int, float)
 
 
-def _refuse_random_encoder(hf_model: Any, report: dict[str, Any], folder: Path) -> None:
-    made_up = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
-    for name in sorted(made_up):
-        if name.startswith(f"{hf_model.base_model_prefix}.") and ".pooler" not in name:
-            raise UserError(
-                f"{folder}: its weights do not fit its config.json, starting with {name}"
-            )
+def _saved_head_tensors(hf_model: Any, folder: Path) -> dict[str, Tensor]:
+    """The tensors that transformers may have passed over."""
+    prefixes = tuple(f"{name}." for name in (output_layer_name(hf_model), *HEAD_MODULES.values()))
+    saved: dict[str, Tensor] = {}
+    for path in weight_files(folder):
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            wanted = [
+                name for name in names if path.name == HEADS_FILE or name.startswith(prefixes)
+            ]
+            saved |= {name: file.get_tensor(name) for name in wanted}
+    return saved
+
+
+def _under(module: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    prefix = f"{module}."
+    return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
+
+
+def _in_order(layer: dict[str, Tensor], saved: Head, wanted: Head) -> dict[str, Tensor]:
+    """An output layer's rows, moved from the saved order of labels to the wanted one."""
+    saved_labels = [label.casefold() for label in saved.labels]
+    order = [saved_labels.index(label.casefold()) for label in wanted.labels]
+    return {name: tensor[order] for name, tensor in layer.items()}
+
+
+def _initialise(head: nn.Module, config: Any) -> None:
+    for parameter in head.parameters():
+        if parameter.ndim > 1:
+            nn.init.normal_(parameter, std=getattr(config, "initializer_range", 0.02))
+        else:
+            nn.init.zeros_(parameter)

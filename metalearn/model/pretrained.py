@@ -9,35 +9,55 @@ from pathlib import Path
 from typing import Any
 
 lazy from huggingface_hub import get_repo_discussions, snapshot_download
+lazy from safetensors import SafetensorError, safe_open
 lazy from transformers import AutoTokenizer
 
 from metalearn.errors import NotOnDisk, NotPrepared, UserError, describe
 from metalearn.files import digest, file_digest
-from metalearn.paths import is_dir, is_file, matching
+from metalearn.model.description import (
+    CONFIG_KEY,
+    DESCRIPTION_FORMAT,
+    HEAD_MODULES,
+    Head,
+    ModelDescription,
+)
+from metalearn.paths import exists, is_dir, is_file, matching
 
 log = logging.getLogger(__name__)
 
 # These count positions from after the padding index, which uses up two of them.
 ROBERTA_FAMILY = ("roberta", "xlm-roberta", "camembert")
 _CONVERTER = "SFconvertbot"
-_WEIGHTS = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json")
+HEADS_FILE = "heads.safetensors"
+_WEIGHTS = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json", HEADS_FILE)
 _TOKENIZER = ("*token*.json", "vocab.*", "merges.txt", "*.model", "*.codes")
 
 
 @dataclass(frozen=True)
 class Pretrained:
+    """A model's folder on this machine."""
+
     folder: Path
     config: dict[str, Any]
     cache: Path
 
     @functools.cached_property
     def digest(self) -> str:
-        """It reads all the weights, which predicting has no need of."""
+        """Names the model by its content. Reading all the weights for it takes a second or so."""
         return digest([self.config, self._digests(_WEIGHTS)])
 
     @functools.cached_property
     def tokenizer_digest(self) -> str:
         return digest([self.config["model_type"], self._digests(_TOKENIZER)])
+
+    @functools.cached_property
+    def description(self) -> ModelDescription:
+        return read_description(self.folder)
+
+    @property
+    def revision(self) -> str | None:
+        """The commit of a model from the hub."""
+        return self.folder.name if self.folder.parent.name == "snapshots" else None
 
     def _digests(self, patterns: tuple[str, ...]) -> dict[str, str]:
         return {path.name: file_digest(path, self.cache) for path in _files(self.folder, patterns)}
@@ -53,7 +73,12 @@ class Pretrained:
 
 
 def find_model(name: str, cache: Path, download: bool = True) -> Pretrained:
+    """`name` is a model's folder, a finished stage's folder, or a name on the hub."""
     folder = Path(name) if is_dir(Path(name)) else _from_hub(name, download)
+    if exists(folder / "stage.json") and exists(folder / "result.json"):
+        folder /= "model"
+        if not exists(folder):
+            raise UserError(f"{folder} was deleted, as its grid's keep_models asks")
     if not is_file(folder / "config.json"):
         raise UserError(f"model {name}: {folder} has no config.json")
     if not _files(folder, _WEIGHTS):
@@ -74,12 +99,37 @@ def find_model(name: str, cache: Path, download: bool = True) -> Pretrained:
     return Pretrained(folder, config, cache)
 
 
+def read_description(folder: Path) -> ModelDescription:
+    """The description in a model's config.json or, if it has none, the heads that it shows."""
+    config = json.loads((folder / "config.json").read_bytes())
+    if CONFIG_KEY in config:
+        if config[CONFIG_KEY]["format"] > DESCRIPTION_FORMAT:
+            raise UserError(f"{folder} was exported by a newer metalearn, and needs one")
+        return ModelDescription.model_validate(config[CONFIG_KEY])
+    heads = []
+    classes = config.get("architectures") or ["ForSequenceClassification"]
+    labels = sorted((int(index), str(name)) for index, name in config.get("id2label", {}).items())
+    named = any(name != f"LABEL_{index}" for index, name in labels)
+    if named and len(labels) > 1 and classes[0].endswith("ForSequenceClassification"):
+        heads.append(Head(type="classifier", labels=tuple(name for _, name in labels)))
+    modules = set()
+    for path in weight_files(folder):
+        with suppress(SafetensorError), safe_open(path, "np") as file:  # loading reports damage
+            modules |= {name.partition(".")[0] for name in file.keys()}  # noqa: SIM118
+    heads += [Head(type=head) for head, module in HEAD_MODULES.items() if module in modules]
+    return ModelDescription(heads=heads)
+
+
 @functools.lru_cache(maxsize=1)
 def load_tokenizer(folder: Path, _digest: str) -> Any:
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises bare Exceptions
         raise UserError(f"cannot load the tokenizer in {folder} ({describe(error)})") from None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return [path for path in _files(folder, _WEIGHTS) if path.suffix == ".safetensors"]
 
 
 def weight_bytes(folder: Path) -> int:

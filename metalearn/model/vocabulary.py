@@ -5,9 +5,14 @@ scales every such row by the same factor. An extra row of ones stands in for the
 like them, under any method, and ends up holding that factor.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from metalearn.errors import UserError
+from metalearn.model.kernels.padded import padding_token
 
 
 class CompactEmbedding(nn.Module):
@@ -33,3 +38,16 @@ class CompactEmbedding(nn.Module):
         """Bring the original table `full` up to date with the `trained` compact one."""
         full.mul_(trained[-1])
         full[torch.tensor(self.tokens)] = trained[:-1]
+
+
+def keep_only_tokens(hf_model: Any, tokens: np.ndarray) -> None:
+    """Cut a model's word embedding down to `tokens` and its padding token."""
+    embedding = hf_model.get_input_embeddings()
+    if type(embedding) is not nn.Embedding:
+        return
+    if tokens.max() >= embedding.num_embeddings:
+        raise UserError(
+            f"the tokenizer gives token {tokens.max()}, which the model has no embedding for"
+        )
+    kept = np.union1d(tokens, padding_token(hf_model.config))
+    hf_model.set_input_embeddings(CompactEmbedding(embedding, kept))

@@ -12,79 +12,86 @@ from metalearn.data.corpus import Corpus
 from metalearn.engine.scoring import batches, over_batches
 from metalearn.engine.world import World, claim_device
 from metalearn.errors import UserError
-from metalearn.files import read_versioned, write_json
-from metalearn.model.loading import HEAD_MODULES, load_model
+from metalearn.model.loading import load_model
 from metalearn.model.network import Network
 from metalearn.paths import exists
+from metalearn.records import Record, StoredRecord
 from metalearn.report.similarity import StreamingCca, cosine_hausdorff, principal_plane
-from metalearn.runs.folders import FORMAT, StageFolder
-from metalearn.tasks.nli import NLI
-from metalearn.training.stage import Stage
+from metalearn.runs.folders import StageFolder
+from metalearn.tasks.prepared import TaskData
 
 log = logging.getLogger(__name__)
 
 _POINTS_DRAWN = 500
 
 
-def stored_analysis(folder: StageFolder) -> dict[str, Any] | None:
+class Confusion(Record):
+    """Counts of a stage's own predictions, with a row for each gold label."""
+
+    split: str
+    labels: list[str]
+    counts: list[list[int]]
+
+
+class Analysis(StoredRecord):
+    """What analysis.json holds. A measurement that could not be made is None."""
+
+    FORMAT = 1
+
+    rows: int
+    pca: dict[str, list[list[float]]] | None = None
+    hausdorff: float | None = None
+    cca: list[float] | None = None
+    confusion: Confusion | None = None
+
+
+def stored_analysis(folder: StageFolder) -> Analysis | None:
     path = folder.path / "analysis.json"
-    return read_versioned(path, FORMAT) if exists(path) else None
+    return Analysis.read(path) if exists(path) else None
 
 
-def analyse(folder: StageFolder, rows: int) -> dict[str, Any]:
-    """On up to `rows` examples of the target and as many of the auxiliary tasks, in fp32, and never on test text."""
-    stored, stage = stored_analysis(folder), Stage.of(folder)
+def analyse(folder: StageFolder, rows: int) -> Analysis:
+    """On up to `rows` examples of the target and as many auxiliary ones, in fp32, never on test."""
+    stored, stage = stored_analysis(folder), folder.stage()
     before = StageFolder(folder.out, stage.parent).model if stage.parent else stage.pretrained
-    if stored and stored["rows"] == rows and (stored["cca"] or not exists(before)):
+    if stored and stored.rows == rows and (stored.cca or not exists(before)):
         return stored
-    recipe, target = stage.recipe, stage.recipe.target
-    if target is None or not stage.data.get(target, {}).keys() - {"test"}:
+    target = stage.data.get(str(stage.recipe.target), stage.target_data)
+    if target is None or not target.splits.keys() - {"test"}:
         raise UserError(f"{folder.name} has no target with dev or training rows to analyse")
     if not exists(folder.model):
         raise UserError(f"the model of {folder.name} was deleted, as its grid's keep_models asks")
     log.info("Analysing %s", folder.name)
     world = World(claim_device(), alone=True)
-    network, targets = _network(folder.model, world), _sample(stage, [target], rows)
-    analysis: dict[str, Any] = {
-        "format": FORMAT,
-        "rows": rows,
-        "pca": None,
-        "hausdorff": None,
-        "cca": None,
-    }
-    first = Stage.of(StageFolder(folder.out, stage.parent)) if stage.parent else stage
-    if auxiliary := [task for task in first.recipe.trained_on if task != target]:
-        analysis |= _nearness(
-            network, _sample(first, auxiliary, rows), targets, recipe.kind.head, world
-        )
+    network, targets = _network(folder.model, target, world), _sample([target], rows)
+    found: dict[str, Any] = {"rows": rows, "confusion": _confusion(folder, target)}
+    earlier = [one.stage() for one in folder.chain()[1:]] or [stage]
+    trained = {name: task for one in earlier for name, task in one.data.items()}
+    if auxiliary := [task for name, task in trained.items() if name != target.name]:
+        found |= _nearness(network, _sample(auxiliary, rows), targets, target.kind.head_name, world)
     if exists(before):
-        analysis["cca"] = _cca_by_layer(_network(before, world), network, targets, world)
-    analysis["confusion"] = _confusion(folder, stage)
-    write_json(folder.path / "analysis.json", analysis)
+        found["cca"] = _cca_by_layer(_network(before, target, world), network, targets, world)
+    analysis = Analysis(**found)
+    analysis.write(folder.path / "analysis.json")
     return analysis
 
 
-def _network(folder: Path, world: World) -> Network:
-    return (
-        Network(load_model(folder, NLI.labels, dropout=0.0, seed=0, heads=HEAD_MODULES))
-        .to(world.device)
-        .eval()
-    )
+def _network(folder: Path, target: TaskData, world: World) -> Network:
+    heads = [target.kind.own_head]
+    return Network(load_model(folder, heads), heads).to(world.device).eval()
 
 
-def _sample(stage: Stage, tasks: list[str], rows: int) -> Corpus:
-    splits = {task: "dev" if "dev" in stage.data[task] else "train" for task in tasks}
-    for task, split in splits.items():
-        if not exists(stage.data[task][split].store):
+def _sample(tasks: list[TaskData], rows: int) -> Corpus:
+    stores = {}
+    for task in tasks:
+        split = "dev" if "dev" in task.splits else "train"
+        if not exists(task.splits[split].store):
             raise UserError(
-                f"{task} is not in the cache any more. `metalearn data fetch` on the stage's config.yaml restores it"
+                f"{task.name} is not in the cache any more. "
+                "`metalearn data fetch` on the stage's config.yaml restores it"
             )
-    return Corpus(
-        {
-            task: stage.store(task, split).at_most(max(1, rows // len(tasks)))
-            for task, split in splits.items()
-        }
-    )
+        stores[task.name] = task.store(split).at_most(max(1, rows // len(tasks)))
+    return Corpus(stores)
 
 
 def _nearness(
@@ -109,27 +116,22 @@ def _cca_by_layer(before: Network, after: Network, corpus: Corpus, world: World)
     layers: list[StreamingCca] = []
     for examples in batches(corpus, np.arange(len(corpus)), world.device):
         batch = corpus.batch(examples)
-        pairs = list(zip(before.states(batch), after.states(batch), strict=True))
+        pairs = list(
+            zip(before.backbone.all_states(batch), after.backbone.all_states(batch), strict=True)
+        )
         layers = layers or [StreamingCca(states.shape[1]) for states, _ in pairs]
         for layer, (old, new) in zip(layers, pairs, strict=True):
             layer.add(old.cpu().numpy(), new.cpu().numpy())
     return [layer.mean_correlation() for layer in layers]
 
 
-def _confusion(folder: StageFolder, stage: Stage) -> dict[str, Any] | None:
-    """Counts of the stage's own predictions, with a row for each gold label."""
-    recipe, labels = stage.recipe, stage.recipe.kind.labels
-    split = next(
-        (split for split in ("test", "dev") if (recipe.target, split) in recipe.scored), None
-    )
+def _confusion(folder: StageFolder, target: TaskData) -> Confusion | None:
+    scored, labels = folder.result().scores.get(target.name, {}), target.kind.labels
+    split = next((split for split in ("test", "dev") if split in scored), None)
     if not labels or split is None:
         return None
     seen = Counter(
-        (record["gold"], record["prediction"])
-        for record in folder.predictions(str(recipe.target), split)
+        (one["gold"], one["prediction"]) for one in folder.predictions(target.name, split)
     )
-    return {
-        "split": split,
-        "labels": labels,
-        "counts": [[seen[gold, said] for said in labels] for gold in labels],
-    }
+    counts = [[seen[gold, said] for said in labels] for gold in labels]
+    return Confusion(split=split, labels=list(labels), counts=counts)

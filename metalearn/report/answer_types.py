@@ -4,9 +4,10 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from metalearn.config.grid import QuotedByType, cell_name
+from metalearn.formats import Table
 from metalearn.report.comparison import CellAnalysis
-from metalearn.report.sections import Table
-from metalearn.runs.manifest import Manifest, cell_name
+from metalearn.runs.manifest import Manifest
 from metalearn.tasks.drop.kind import ERRORS
 from metalearn.tasks.drop.reader import ANSWER_TYPES
 
@@ -24,15 +25,20 @@ _ERRORS = (
 )
 
 
-def answer_type_tables(manifest: Manifest, found: Sequence[CellAnalysis]) -> list[Table]:
-    if not (models := _models(found)):
+def answer_type_tables(grids: Sequence[Manifest], cells: Sequence[CellAnalysis]) -> list[Table]:
+    if not (models := _models(cells)):
         return []
     tasks = list(dict.fromkeys(task for by_task in models.values() for task in by_task))
-    targets = [one.cell.facts["target"] for one in found]
+    targets = [one.cell.facts.target for one in cells]
     tasks.sort(key=lambda task: targets.index(task) if task in targets else len(targets))
 
+    caution = " ".join(dict.fromkeys(grid.note for grid in grids))
+
     def table(
-        title: str, note: str, text: Callable[[list[Scores]], str], quoted: Sequence[Scores] = ()
+        title: str,
+        note: str,
+        text: Callable[[list[Scores]], str],
+        quoted: Sequence[QuotedByType] = (),
     ) -> Table:
         rows = []
         for kind in ("all", *ANSWER_TYPES):
@@ -46,34 +52,36 @@ def answer_type_tables(manifest: Manifest, found: Sequence[CellAnalysis]) -> lis
                     ]
                 )
             for one in quoted:
-                figures = [one["figures"].get(task, {}).get(kind) for task in tasks]
-                rows.append(
-                    [kind, one["name"], *(_pair(*pair) if pair else "" for pair in figures)]
-                )
+                figures = [one.figures.get(task, {}).get(kind) for task in tasks]
+                rows.append([kind, one.name, *(_pair(*pair) if pair else "" for pair in figures)])
         return Table(title, ["answer", "cell", *tasks], [row for row in rows if any(row[2:])], note)
 
-    def scores(title: str, metric: str, quoted: Sequence[Scores] = ()) -> Table:
+    def scores(title: str, metric: str, quoted: Sequence[QuotedByType] = ()) -> Table:
         def text(seeds: list[Scores]) -> str:
             means = (
                 statistics.fmean(one[f"{metric}_{name}"] for one in seeds) for name in ("em", "f1")
             )
             return f"{_pair(*means)} ({seeds[0]['n']})"
 
-        note = f"EM / F1 on test, and the number of questions. {_METRICS[metric]} {manifest.note * bool(quoted)}"
+        note = f"EM / F1 on test, and the number of questions. {_METRICS[metric]} {caution if quoted else ''}"
         return table(title, note.strip(), text, quoted)
 
     return [
-        scores("By answer type: official metric", "official", manifest.quoted_by_type),
+        scores(
+            "By answer type: official metric",
+            "official",
+            [one for grid in grids for one in grid.quoted_by_type],
+        ),
         scores("By answer type: language-aware metric", "aware"),
         table("Errors by type and language", _ERRORS, _errors),
     ]
 
 
-def _models(found: Sequence[CellAnalysis]) -> Models:
+def _models(cells: Sequence[CellAnalysis]) -> Models:
     """Cells that share their stages are one model, which is named by the labels that they all have."""
     sharing: dict[tuple[str, ...], list[CellAnalysis]] = {}
-    for one in found:
-        sharing.setdefault(tuple(one.cell.stages), []).append(one)
+    for one in cells:
+        sharing.setdefault(tuple(one.cell.models), []).append(one)
     models: Models = {}
     for first, *others in sharing.values():
         labels = {
@@ -82,10 +90,15 @@ def _models(found: Sequence[CellAnalysis]) -> Models:
             if all(o.cell.labels.get(axis) == label for o in others)
         }
         name = cell_name(labels) if labels and cell_name(labels) not in models else first.cell.name
-        for folder in first.folders:
-            for task, splits in folder.result()["scores"].items():
-                if "by_type" in splits.get("test", {}):
-                    models.setdefault(name, {}).setdefault(task, []).append(splits["test"])
+        tests = {
+            (model.name, evaluation.task): evaluation.scores["test"]
+            for one in (first, *others)
+            for model in one.result.models
+            for evaluation in model.evaluations
+            if not evaluation.shots and "by_type" in evaluation.scores.get("test", {})
+        }
+        for (_, task), scores in tests.items():
+            models.setdefault(name, {}).setdefault(task, []).append(scores)
     return models
 
 

@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-Analyses = Mapping[str, dict[str, Any]]
-"""Stages' analyses, by the title to show."""
+lazy from metalearn.report.analysis import Analysis, Confusion
+
 Curves = Mapping[str, tuple[Sequence[float], Sequence[float]]]
 _STYLE: Any = {
     "text.parse_math": False,
@@ -83,7 +83,7 @@ def curves(items: Mapping[str, Curves], across: str, width: float = 5.4) -> byte
     return panels(items, draw, width, height=3 + 0.17 * max(map(len, items.values())))
 
 
-def analysis_figures(analyses: Analyses) -> dict[str, bytes]:
+def analysis_figures(analyses: Mapping[str, Analysis]) -> dict[str, bytes]:
     """Those of pca, hausdorff, cca and confusion for which some stage has the data."""
     drawers: dict[str, Callable[[Any], bytes]] = {
         "pca": _pca,
@@ -92,7 +92,11 @@ def analysis_figures(analyses: Analyses) -> dict[str, bytes]:
         "confusion": _confusion,
     }
     found = {
-        name: {title: one[name] for title, one in analyses.items() if one[name] is not None}
+        name: {
+            title: getattr(one, name)
+            for title, one in analyses.items()
+            if getattr(one, name) is not None
+        }
         for name in drawers
     }
     return {name: draw(found[name]) for name, draw in drawers.items() if found[name]}
@@ -135,11 +139,11 @@ def _cca(items: Mapping[str, list[float]]) -> bytes:
     )
 
 
-def _confusion(items: Mapping[str, dict[str, Any]]) -> bytes:
-    def draw(axes: Axes, matrix: dict[str, Any]) -> None:
-        counts = np.array(matrix["counts"], float)
-        annotated_grid(axes, counts, matrix["labels"], matrix["labels"], (0, counts.max()), ".0f")
-        axes.set(xlabel=f"predicted, on {matrix['split']}", ylabel="gold")
+def _confusion(items: Mapping[str, Confusion]) -> bytes:
+    def draw(axes: Axes, matrix: Confusion) -> None:
+        counts = np.array(matrix.counts, float)
+        annotated_grid(axes, counts, matrix.labels, matrix.labels, (0, counts.max()), ".0f")
+        axes.set(xlabel=f"predicted, on {matrix.split}", ylabel="gold")
         axes.tick_params(labelsize=7)
 
     return panels(items, draw)

@@ -1,4 +1,4 @@
-"""Shot x language heat maps of a grid's scores."""
+"""Heat maps of the target's score, by the shot and the languages of meta-training."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from metalearn.report.figures import annotated_grid, panels
-from metalearn.report.tables import CellResult
+from metalearn.runs.results import CellResult
 
 _MOST_PANELS = 24
 _SHOWN_OTHERWISE = (
@@ -28,17 +28,17 @@ def heat_maps(results: Sequence[CellResult], split: str) -> bytes | None:
     found: dict[str, Panel] = {}
     for result in results:
         facts, score = result.cell.facts, getattr(result, split)
-        if score is not None and facts["shot"] is not None:
+        if score is not None and facts.shot is not None and facts.target:
             others = [
                 f"{axis}={label}"
                 for axis, label in result.cell.labels.items()
                 if axis not in _SHOWN_OTHERWISE
             ]
             title = ", ".join([result.cell.method, result.cell.ending, *others])
-            place = facts["shot"], facts["languages"]
+            place = facts.shot, facts.languages
             if place in found.get(title, {}):  # they differ in something that has no axis
                 title = f"{title} ({result.cell.name})"
-            found.setdefault(title, {})[place] = score
+            found.setdefault(title, {})[place] = score.mean
     scores = [score for panel in found.values() for score in panel.values()]
 
     def draw(axes: Axes, panel: Panel) -> None:
@@ -52,4 +52,6 @@ def heat_maps(results: Sequence[CellResult], split: str) -> bytes | None:
         )
         axes.set_xlabel("shot")
 
-    return panels(dict(list(found.items())[:_MOST_PANELS]), draw, height=2) if found else None
+    # A panel with a single number shows nothing that the tables do not.
+    shown = [(title, panel) for title, panel in found.items() if len(panel) > 1]
+    return panels(dict(shown[:_MOST_PANELS]), draw, height=2) if shown else None

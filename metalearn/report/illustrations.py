@@ -1,26 +1,25 @@
 """A report's figures and examples, drawn from the best cell of each method."""
 
-import json
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from metalearn.errors import UserError
 from metalearn.files import file_digest
-from metalearn.paths import exists, is_file
-from metalearn.report.analysis import analyse, stored_analysis
+from metalearn.formats import Table
+from metalearn.paths import is_file
+from metalearn.report.analysis import Analysis, analyse, stored_analysis
 from metalearn.report.comparison import CellAnalysis, best_on_dev
 from metalearn.report.figures import Curves, analysis_figures, curves
 from metalearn.report.heatmaps import heat_maps
-from metalearn.report.sections import Table
+from metalearn.report.shot_figures import shot_curves, shot_heat_maps
+from metalearn.report.shots import ShotTable
 from metalearn.runs.folders import StageFolder
-from metalearn.runs.prepare import read_split
-from metalearn.tasks import task_kind
-from metalearn.training.stage import Stage
+from metalearn.tasks.prepared import TaskData
+from metalearn.tasks.tokenising import read_split
 
 log = logging.getLogger(__name__)
 
@@ -44,50 +43,61 @@ CAPTIONS = {
 
 @dataclass(frozen=True)
 class Picture:
+    """A figure of the page."""
+
     title: str
     caption: str
     png: bytes
 
 
-def leaders(found: Sequence[CellAnalysis]) -> list[CellAnalysis]:
-    """For each method, its best cell on dev: a fine-tuned one if there is any, so that like is shown with like."""
+def leaders(cells: Sequence[CellAnalysis]) -> list[CellAnalysis]:
+    """Each method's best cell on dev. A fine-tuned one is preferred, to show like with like."""
     by_method: dict[str, list[CellAnalysis]] = {}
-    for finding in found:
-        by_method.setdefault(finding.cell.method, []).append(finding)
+    for one in cells:
+        if one.folders:
+            by_method.setdefault(one.cell.method, []).append(one)
     best = [
-        best_on_dev([one for one in cells if one.cell.facts["finetune"] != "none"])
-        or best_on_dev(cells)
-        for cells in by_method.values()
+        best_on_dev([one for one in group if one.cell.facts.finetune != "none"])
+        or best_on_dev(group)
+        for group in by_method.values()
     ]
     return list(filter(None, best))[:_MOST_LEADERS]
 
 
-def pictures(found: Sequence[CellAnalysis], analysis_rows: int) -> Iterator[Picture]:
-    results, shown = [one.result for one in found], leaders(found)
+def shot_pictures(tables: Sequence[ShotTable]) -> Iterator[Picture]:
+    if tables:
+        yield Picture("Language by shot", "The tables above, on one scale.", shot_heat_maps(tables))
+    if any(len(table.shots) > 1 for table in tables):
+        caption = "The mean over tasks. Bars are its standard deviation over draws."
+        yield Picture("Score against shots", caption, shot_curves(tables))
+
+
+def pictures(cells: Sequence[CellAnalysis], analysis_rows: int) -> Iterator[Picture]:
+    results, shown = [one.result for one in cells], leaders(cells)
     for split in ("test", "dev"):
         if png := heat_maps(results, split):
-            yield Picture("Shot and languages", f"Scores on {split}, on one scale.", png)
+            caption = f"The target's scores on {split}, on one scale."
+            yield Picture("Shot and languages of meta-training", caption, png)
             break
-    if lines := _by_labelled_examples(found):
+    if lines := _by_labelled_examples(cells):
         png = curves({"Test score": lines}, "labelled examples of each class", width=7)
         yield Picture(
             "What labelling is worth", "Fine-tuning on only so many of the target's examples.", png
         )
-    for role, panels in _learning_curves(shown).items():
-        if panels:
-            caption = "The first seed of each method's best cell on dev. Losses of different methods are not comparable."
-            yield Picture(f"Learning curves: {role}", caption, curves(panels, "step"))
-    targeted = [one for one in shown if one.folders[0].result()["target"]]
+    for section, panels in _learning_curves(shown).items():
+        caption = "The first seed of each method's best cell on dev. Losses of different methods are not comparable."
+        yield Picture(f"Learning curves: {section}", caption, curves(panels, "step"))
+    targeted = [one for one in shown if one.folders[0].result().target]
     analyses = {
-        one.cell.name: analysis
+        one.cell.name: found
         for one in targeted
-        if (analysis := _analysis(one.folders[0], analysis_rows))
+        if (found := _analysis(one.folders[0], analysis_rows))
     }
     for name, png in analysis_figures(analyses).items():
         yield Picture(*CAPTIONS[name], png)
 
 
-def _analysis(folder: StageFolder, rows: int) -> dict[str, Any] | None:
+def _analysis(folder: StageFolder, rows: int) -> Analysis | None:
     try:
         return stored_analysis(folder) or (analyse(folder, rows) if rows else None)
     except UserError as error:
@@ -95,16 +105,16 @@ def _analysis(folder: StageFolder, rows: int) -> dict[str, Any] | None:
         return None
 
 
-def _by_labelled_examples(found: Sequence[CellAnalysis]) -> Curves:
+def _by_labelled_examples(cells: Sequence[CellAnalysis]) -> Curves:
     points: dict[str, dict[int, float]] = {}
-    for one in found:
-        if (count := one.cell.facts["examples_per_class"]) and one.result.test is not None:
+    for one in cells:
+        if (count := one.cell.facts.examples_per_class) and one.result.test:
             labels = [
                 label
                 for axis, label in one.cell.labels.items()
                 if label != str(count) or "per_class" not in axis
             ]
-            points.setdefault(" ".join(labels) or one.cell.method, {})[count] = one.result.test
+            points.setdefault(" ".join(labels) or one.cell.method, {})[count] = one.result.test.mean
     return {
         name: (sorted(line), [line[k] for k in sorted(line)])
         for name, line in points.items()
@@ -113,95 +123,50 @@ def _by_labelled_examples(found: Sequence[CellAnalysis]) -> Curves:
 
 
 def _learning_curves(shown: Sequence[CellAnalysis]) -> dict[str, dict[str, Curves]]:
-    found: dict[str, dict[str, Any]] = {"train": {}, "finetune": {}}
+    """By section, and then by panel. A later stage of a section is a line of its own."""
+    found: dict[str, dict[str, Any]] = {}
     for one in shown:
-        last = one.folders[0]
-        for folder in [
-            last,
-            *(StageFolder(last.out, name) for name in filter(None, [last.result()["parent"]])),
-        ]:
-            records = folder.metrics() if folder.done else []
-            if records:
-                panels = found[folder.name.partition("-")[0]]
-                parts = np.array_split(
-                    np.array([(r["step"], r["loss"]) for r in records]),
-                    min(len(records), _POINTS_IN_A_CURVE),
-                )
-                panels.setdefault("Loss", {})[one.cell.name] = np.transpose(
-                    [part.mean(0) for part in parts]
-                )
-                if scored := [
-                    (record["step"], record["dev"]) for record in records if "dev" in record
-                ]:
-                    panels.setdefault("Dev score", {})[one.cell.name] = np.transpose(scored)
+        for number, folder in enumerate(reversed(one.folders[0].chain()), start=1):
+            if not (records := folder.metrics()):
+                continue
+            panels, name = found.setdefault(folder.result().stage, {}), one.cell.name
+            if name in panels.get("Loss", {}):
+                name += f", stage {number}"
+            losses = np.array([(record["step"], record["loss"]) for record in records])
+            parts = np.array_split(losses, min(len(records), _POINTS_IN_A_CURVE))
+            panels.setdefault("Loss", {})[name] = np.transpose([part.mean(0) for part in parts])
+            if scored := [(record["step"], record["dev"]) for record in records if "dev" in record]:
+                panels.setdefault("Dev score", {})[name] = np.transpose(scored)
     return found
 
 
-def cluster_table(folder: StageFolder) -> Table | None:
-    """DReCa's clusters, if the stage or its parent used them."""
-    for name in filter(None, [folder.name, folder.result()["parent"]]):
-        if exists(path := folder.out / name / "dreca.json"):
-            description = json.loads(path.read_bytes())
-            rows = [
-                [one["label"], str(one["cluster"]), f"{one['size']:,}", *pair]
-                if place == 0
-                else ["", "", "", *pair]
-                for one in description["clusters"]
-                for place, pair in enumerate(one["typical"])
-            ]
-            note = f"{name} drew from {description['tasks']} tasks. Shown are the pairs nearest each cluster's centre."
-            return Table(
-                "DReCa's clusters",
-                ["label", "cluster", "size", "premise", "hypothesis"],
-                rows,
-                note,
-            )
-    return None
-
-
 def mistake_table(best: CellAnalysis) -> Table | None:
-    """From the dev set, so that reading them spoils no test. Left out if the data files have moved or changed."""
-    folder = best.folders[0]
-    stage = Stage.of(folder)
-    target = str(best.cell.facts["target"])
-    files = stage.data[target]["dev"].files if "dev" in stage.data.get(target, {}) else []
-    if not files or any(
-        not is_file(Path(f["path"])) or file_digest(Path(f["path"])) != f["sha256"] for f in files
-    ):
+    """From the dev set, so that reading them spoils no test. None if its files have changed."""
+    model = best.result.models[0]
+    evaluation = model.on_task(best.cell.facts.target)
+    if evaluation is None or "dev" not in evaluation.scores:
         return None
-    task = stage.recipe.tasks[target]
-    kind, examples = (
-        task_kind(task.kind),
-        read_split(task, "dev", [Path(file["path"]) for file in files]),
-    )
+    folder = model.folder(evaluation)
+    data = TaskData.model_validate_json((folder.path / "task.json").read_bytes())
+    files, kind = data.splits["dev"].files, data.kind
+    if any(not is_file(file.path) or file_digest(file.path) != file.sha256 for file in files):
+        return None
+    examples = read_split(data.task, kind, "dev", [file.path for file in files])
     texts = {example.row: example for example in examples.usable}
     wrong = [
-        r
-        for r in folder.predictions(target, "dev")
-        if not kind.judge(r["prediction"], r["gold"], task.language)[kind.metric]
+        record
+        for record in folder.predictions("dev")
+        if not kind.judge(record["prediction"], record["gold"], data.language)[kind.metric]
     ]
-    rows = [
-        [
-            str(r["row"]),
-            texts[r["row"]].first[:400],
-            texts[r["row"]].second[:400],
-            *map(kind.show, (r["gold"], r["prediction"])),
-        ]
-        for r in wrong[:: max(1, len(wrong) // _MISTAKES)][:_MISTAKES]
-    ]
-    header = [
-        "row",
-        *(("premise", "hypothesis") if kind.labels else ("question", "passage")),
-        "gold",
-        "predicted",
-    ]
-    return (
-        Table(
-            "Some mistakes",
-            header,
-            rows,
-            f"Of the {len(wrong):,} that {best.cell.name} makes on dev.",
+    rows = []
+    for record in wrong[:: max(1, len(wrong) // _MISTAKES)][:_MISTAKES]:
+        example, answers = (
+            texts[record["row"]],
+            map(kind.show, (record["gold"], record["prediction"])),
         )
-        if rows
-        else None
+        rows.append([str(record["row"]), example.first[:400], example.second[:400], *answers])
+    fields = getattr(kind, "text_fields", ("question", "passage"))
+    note = f"Of the {len(wrong):,} that {best.cell.name} makes on dev."
+    return (
+        Table("Some mistakes", ["row", *fields, "gold", "predicted"], rows, note) if rows else None
     )

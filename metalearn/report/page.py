@@ -1,122 +1,178 @@
-"""A grid's report: one self-contained page, and its tables as Markdown, LaTeX and CSV."""
+"""A report on one grid or several: one self-contained page, and its tables as Markdown, LaTeX and CSV."""
 
 import base64
-from dataclasses import dataclass
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jinja2
 
+from metalearn.config.grid import cell_name
+from metalearn.errors import UserError
 from metalearn.files import write_text
-from metalearn.paths import exists
-from metalearn.report import sections
-from metalearn.report.answer_types import answer_type_tables
-from metalearn.report.comparison import CellAnalysis, best_of_each_target, findings
-from metalearn.report.formats import (
+from metalearn.formats import (
+    Table,
     csv_table,
     figure_text,
     latex_table,
     markdown_table,
     markdown_text,
 )
-from metalearn.report.illustrations import cluster_table, leaders, mistake_table, pictures
-from metalearn.report.sections import Table
-from metalearn.report.tables import UNLIKE
+from metalearn.methods.dreca import cluster_table
+from metalearn.paths import exists
+from metalearn.report import sections
+from metalearn.report.answer_types import answer_type_tables
+from metalearn.report.comparison import CellAnalysis, analyse_cells, best_of_each_target
+from metalearn.report.illustrations import leaders, mistake_table, pictures, shot_pictures
+from metalearn.report.shots import comparison_table, readable_shot_tables, shot_tables
+from metalearn.report.tables import UNLIKE, has_one_figure
 from metalearn.runs.manifest import Manifest
+from metalearn.runs.results import CellResult, cell_results
+
+_MEANINGS = {
+    "may be noise": "which may be noise",
+    "better": "a gain beyond noise",
+    "worse": "a loss beyond noise",
+}
 
 
 @dataclass(frozen=True)
 class Report:
+    """What `write_report` wrote."""
+
     summary: list[str]
     scores: list[Table]
+    """The tables that it leads with."""
     files: dict[str, Path]
 
 
-def write_report(manifest: Manifest, analysis_rows: int) -> Report:
-    found = findings(manifest)
-    bests, scores = best_of_each_target(found), sections.score_tables(manifest, found)
-    best, finished = (
-        next(iter(bests), None),
-        sum(one.result.seeds == len(one.cell.stages) for one in found),
+def write_report(grids: Sequence[Manifest], analysis_rows: int) -> Report:
+    """Several grids are set side by side, in a folder of their own under the first one's `out`."""
+    name = "+".join(grid.name for grid in grids)
+    folder = grids[0].folder if len(grids) == 1 else grids[0].out / "reports" / name
+    results = cell_results(grids[0]) if len(grids) == 1 else _side_by_side(grids)
+    cells, by_shot = analyse_cells(results), shot_tables(results)
+    bests = best_of_each_target(cells)
+    best = next(iter(bests), None)
+
+    leading = [*filter(None, [comparison_table(by_shot)]), *readable_shot_tables(results)]
+    quoted = [one for grid in grids for one in grid.quoted]
+    scores = sections.score_tables(
+        name, quoted, [one for one in cells if has_one_figure(one.result)]
     )
-    summary = [
-        f"{finished} of {len(found)} cells have finished.",
-        *(line for one in bests for line in _summary(one)),
-    ]
-    if seen := [
-        one.result.test_rows_in_training for one in found if one.result.test_rows_in_training
-    ]:
-        summary.append(
-            f"In {len(seen)} cell(s), up to {max(seen):,} test rows are also in the training data."
+    details = list(filter(None, [sections.task_table(cells)]))
+    details += answer_type_tables(grids, cells)
+    details += filter(None, [sections.gain_table(cells), sections.subset_table(cells)])
+    chains = ([stage.path for stage in one.folders[0].chain()] for one in leaders(cells))
+    examples = list(
+        filter(
+            None,
+            [next(filter(None, map(cluster_table, chains)), None), best and mistake_table(best)],
         )
-    details = answer_type_tables(manifest, found)
-    details += filter(None, [sections.gain_table(found), sections.subset_table(found)])
-    clusters = next(filter(None, (cluster_table(one.folders[0]) for one in leaders(found))), None)
-    examples = list(filter(None, [clusters, best and mistake_table(best)]))
+    )
+    summary = _summary(results, [one for one in bests if has_one_figure(one.result)])
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    page = environment.from_string(
-        Path(__file__).with_name("page.html").read_text(encoding="utf-8")
-    ).render(
-        name=manifest.name,
+    template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    page = environment.from_string(template).render(
+        name=name,
         summary=summary,
+        leading=leading,
+        leading_pictures=list(shot_pictures(by_shot)),
         scores=scores,
         details=details,
-        pictures=list(pictures(found, analysis_rows)),
+        pictures=list(pictures(cells, analysis_rows)),
         examples=examples,
         best_mark=sections.BEST,
         unlike_mark=UNLIKE,
     )
-    markdown = [f"# {markdown_text(manifest.name)}", *map(markdown_text, summary)]
-    for table in scores + details:
-        markdown += [
-            f"## {markdown_text(table.title)}",
-            markdown_table(table.header, table.rows).rstrip(),
-            markdown_text(table.note),
-        ]
-    latex = [
-        latex_table(table.title, table.header, table.rows, table.note) for table in scores + details
-    ]
+    tables = leading + scores + details
+    latex = [latex_table(table.title, table.header, table.rows, table.note) for table in tables]
     texts = {
         "html": page,
-        "md": "\n\n".join(markdown) + "\n",
+        "md": _markdown(name, summary, tables),
         "tex": "\n".join([r"% Needs \usepackage{booktabs,adjustbox}", *latex]),
-        "csv": csv_table(*sections.records(found)),
+        "csv": csv_table(*sections.records(cells)),
     }
-    files = {extension: manifest.folder / f"report.{extension}" for extension in texts}
+    files = {extension: folder / f"report.{extension}" for extension in texts}
     for extension, text in texts.items():
         write_text(files[extension], text)
-    if best:
-        files["best"] = _link_best(manifest, best)
-    return Report(summary, scores, files)
+    if best and best.folders:
+        files["best"] = _link_best(folder, best)
+    return Report(summary, leading + scores, files)
 
 
-def _link_best(manifest: Manifest, best: CellAnalysis) -> Path:
+def _side_by_side(grids: Sequence[Manifest]) -> list[CellResult]:
+    """All their cells, each with its grid as one more axis."""
+    names = [grid.name for grid in grids]
+    if len(set(names)) < len(names):  # the same file, launched in several folders
+        names = [f"{grid.out.name}/{grid.name}" for grid in grids]
+    if len(set(names)) < len(names):
+        raise UserError(
+            "the grids of a report must differ in their name, or in that of their `out`"
+        )
+    results = []
+    for name, grid in zip(names, grids, strict=True):
+        for result in cell_results(grid):
+            labels = {"grid": name} | {
+                axis: label
+                for axis, label in result.cell.labels.items()
+                if (axis, label) != ("row", grid.name)
+            }
+            baseline = (
+                result.cell.baseline and f"{cell_name({'grid': name})} {result.cell.baseline}"
+            )
+            cell = result.cell.model_copy(update={"labels": labels, "baseline": baseline})
+            results.append(replace(result, cell=cell))
+    return results
+
+
+def _markdown(name: str, summary: list[str], tables: list[Table]) -> str:
+    parts = [f"# {markdown_text(name)}", *map(markdown_text, summary)]
+    for table in tables:
+        body = markdown_table(table.header, table.rows).rstrip()
+        parts += [f"## {markdown_text(table.title)}", body, markdown_text(table.note)]
+    return "\n\n".join(parts) + "\n"
+
+
+def _link_best(folder: Path, best: CellAnalysis) -> Path:
     """A link to the best cell's stage: of its seeds, the best on dev that still has its model."""
-    folder = max(
-        best.folders, key=lambda folder: (exists(folder.model), folder.result()["dev_score"] or 0)
-    )
-    link = manifest.folder / "best"
+    stage = max(best.folders, key=lambda one: (exists(one.model), one.result().dev_score or 0))
+    link = folder / "best"
     link.unlink(missing_ok=True)
-    link.symlink_to(Path("..", "..", folder.name))
+    link.symlink_to(os.path.relpath(stage.path, folder))
     return link
 
 
-def _summary(best: CellAnalysis) -> list[str]:
-    where = f" on {best.result.dev_borrowed_from}" if best.result.dev_borrowed_from else ""
-    lines = [f"The best on dev is {best.cell.name}, with {figure_text(best.result.dev)}{where}."]
-    if test := best.interval:
-        lines[0] += f" On {best.result.test_rows:,} test rows it scores {test.mean:.2f}"
-        lines[0] += f" (95% interval {test.low:.1f} to {test.high:.1f})."
-    if best.gain and best.baseline:
-        meaning = {
-            "may be noise": "which may be noise",
-            "better": "a gain beyond noise",
-            "worse": "a loss beyond noise",
-        }
+def _summary(results: Sequence[CellResult], bests: Sequence[CellAnalysis]) -> list[str]:
+    lines = [
+        f"{sum(result.is_finished for result in results)} of {len(results)} cells have finished."
+    ]
+    for best in bests:
+        where = f" on {best.result.dev_borrowed_from}" if best.result.dev_borrowed_from else ""
+        line = f"The best on dev is {best.cell.name}, with {figure_text(best.dev)}{where}."
+        if test := best.interval:
+            line += f" On {best.result.test_rows:,} test rows it scores {test.mean:.2f}"
+            line += f" (95% interval {test.low:.1f} to {test.high:.1f})."
+        lines.append(line)
+        if best.gain and best.baseline:
+            meaning = _MEANINGS[sections.verdict(best)]
+            lines.append(
+                f"That is {best.gain.mean:+.2f} against {best.baseline.cell.name}, {meaning}."
+            )
+    seen = [
+        max(
+            (one.test_rows_in_training for model in result.models for one in model.evaluations),
+            default=0,
+        )
+        for result in results
+    ]
+    if any(seen):
         lines.append(
-            f"That is {best.gain.mean:+.2f} against {best.baseline.cell.name}, {meaning[sections.verdict(best)]}."
+            f"In {sum(map(bool, seen))} cell(s), up to {max(seen):,} test rows are also in the training data."
         )
     return lines

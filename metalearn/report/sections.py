@@ -5,22 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from metalearn.config.grid import Quoted, cell_name
+from metalearn.formats import Table, figure_text
 from metalearn.report.comparison import CellAnalysis, best_of_each_target
-from metalearn.report.formats import figure_text
+from metalearn.report.shots import GAP
 from metalearn.report.statistics import Estimate
-from metalearn.report.tables import UNLIKE, caveat, record_rows, with_spread
-from metalearn.runs.manifest import ENDINGS, Manifest, cell_name
+from metalearn.report.tables import caveat, published_text, record_rows
+from metalearn.runs.manifest import ENDINGS
+from metalearn.runs.results import Spread
 
-BEST, GAP = "★", "…"
+BEST = "★"
 _CITATION = re.compile(r"(.*?)(?:, row (\d+))?")
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    note: str = ""
 
 
 @dataclass
@@ -31,46 +26,46 @@ class _Line:
     published: dict[str, str] = field(default_factory=dict)
 
 
-def score_tables(manifest: Manifest, found: Sequence[CellAnalysis]) -> list[Table]:
-    """In the paper's shape: a table for each one cited, with a column for each way that an experiment can end."""
+def score_tables(name: str, quoted: Sequence[Quoted], cells: Sequence[CellAnalysis]) -> list[Table]:
+    """The targets' scores in the paper's shape, with a column for each way that a cell can end."""
     tables: dict[str, dict[str, _Line]] = {}
 
-    def line(citation: str | None, name: str) -> _Line:
+    def line(citation: str | None, label: str) -> _Line:
         title, number = _CITATION.fullmatch(citation or "Scores").groups()  # type: ignore[union-attr]
-        return tables.setdefault(title, {}).setdefault(
-            name, _Line(int(number) if number else None, name)
-        )
+        new = _Line(int(number) if number else None, label)
+        return tables.setdefault(title, {}).setdefault(label, new)
 
-    for quoted in manifest.quoted:
-        line(quoted["citation"], f"{quoted['name']} (quoted)").published[ENDINGS[1]] = figure_text(
-            quoted["figure"]
-        )
-    best = best_of_each_target(found)
-    for finding in found:
-        cell, column = finding.cell, finding.cell.ending
+    for one in quoted:
+        line(one.citation, f"{one.name} (quoted)").published[ENDINGS[1]] = figure_text(one.figure)
+    best = best_of_each_target(cells)
+    for analysis in cells:
+        cell, column = analysis.cell, analysis.cell.ending
         labels = {axis: label for axis, label in cell.labels.items() if axis != "finetune"}
-        entry = line(cell.citation, cell_name(labels) or manifest.name)
+        entry = line(cell.citation, cell_name(labels) or name)
         if column in entry.ours:  # two kinds of fine-tuning that only their labels tell apart
             entry = line(cell.citation, cell.name)
-        entry.ours[column] = _ours(finding) + f" {BEST}" * (finding in best)
+        entry.ours[column] = _ours(analysis) + (f" {BEST}" if analysis in best else "")
         if cell.published is not None:
-            entry.published[column] = figure_text(cell.published) + UNLIKE * bool(cell.unlike)
+            entry.published[column] = published_text(cell)
     note = (
-        f"Test scores in percent: the mean over seeds ± their standard deviation. {BEST} marks each target's "
-        f"best cell on dev, and {GAP} one that has not finished. {caveat(manifest)}"
+        f"Test scores in percent: the mean over seeds ± their standard deviation. {BEST} marks "
+        f"each target's best cell on dev, and {GAP} one that has not finished. "
+        f"{caveat([one.result for one in cells])}"
     )
     return [_pivot(title, list(lines.values()), note.strip()) for title, lines in tables.items()]
 
 
-def _ours(finding: CellAnalysis) -> str:
-    result = finding.result
-    if not result.seeds:
-        return GAP
-    on_dev = f"{with_spread(result.dev, result.dev_spread) or 'unscored'} (dev)"
-    text = with_spread(result.test, result.test_spread) or on_dev
-    return text + f" ({result.seeds} of {len(finding.cell.stages)} seeds)" * (
-        result.seeds < len(finding.cell.stages)
-    )
+def _ours(analysis: CellAnalysis) -> str:
+    result = analysis.result
+    if result.test:
+        text = result.test.text()
+    elif result.dev:
+        text = f"{result.dev.text()} (dev)"
+    else:
+        return "unscored" if result.seeds else GAP
+    if result.is_finished:
+        return text
+    return f"{text} ({result.seeds} of {len(analysis.cell.models)} seeds)"
 
 
 def _pivot(title: str, lines: list[_Line], note: str) -> Table:
@@ -80,26 +75,58 @@ def _pivot(title: str, lines: list[_Line], note: str) -> Table:
         for side in ("ours", "published")
         if any(ending in getattr(line, side) for line in lines)
     ]
-    numbered = any(line.number for line in lines)
-    header = (
-        ["row"] * numbered
-        + ["cell"]
-        + [ending if side == "ours" else "published" for ending, side in columns]
-    )
+    header = [
+        "row",
+        "cell",
+        *(ending if side == "ours" else "published" for ending, side in columns),
+    ]
     rows = [
-        [str(line.number or "")] * numbered
-        + [line.name]
-        + [getattr(line, side).get(ending, "") for ending, side in columns]
+        [
+            str(line.number or ""),
+            line.name,
+            *(getattr(line, side).get(ending, "") for ending, side in columns),
+        ]
         for line in sorted(lines, key=lambda line: line.number or 0)
     ]
-    return Table(title, header, rows, note)
+    first = 0 if any(line.number for line in lines) else 1  # only cited rows have numbers
+    return Table(title, header[first:], [row[first:] for row in rows], note)
 
 
-def gain_table(found: Sequence[CellAnalysis]) -> Table | None:
+def task_table(cells: Sequence[CellAnalysis]) -> Table | None:
+    """Every task that a cell's last model was scored or chosen on, if any is not its target."""
+    by_cell: dict[str, dict[str, list[float]]] = {}
+    has_others = False
+    for analysis in cells:
+        figures: dict[str, list[float]] = {}
+        for model in analysis.result.models:
+            scored = {one.task: one for one in model.evaluations if not one.shots}
+            for task, one in scored.items():
+                split = "test" if "test" in one.scores else "dev"
+                figures.setdefault(f"{task} {split}", []).append(one.figure(split))
+                has_others |= task != analysis.cell.facts.target and not analysis.cell.evaluates
+            for task, score in model.stage.dev_scores().items() if model.stage else ():
+                if task not in scored:
+                    figures.setdefault(f"{task} dev", []).append(score)
+                    has_others = True
+        if figures:
+            by_cell[analysis.cell.name] = figures
+    if not has_others:
+        return None
+    columns = sorted({column for figures in by_cell.values() for column in figures})
+    spreads = {
+        name: [Spread.of(figures.get(column, [])) for column in columns]
+        for name, figures in by_cell.items()
+    }
+    rows = [[name, *(one.text() if one else "" for one in row)] for name, row in spreads.items()]
+    note = "Accuracy, or F1 for questions, with the model's own heads: the mean over seeds ± their standard deviation."
+    return Table("Scores by task", ["cell", *columns], rows, note)
+
+
+def gain_table(cells: Sequence[CellAnalysis]) -> Table | None:
     rows = [
         [
             one.cell.name,
-            figure_text(one.result.dev),
+            figure_text(one.dev),
             _with_interval(one.interval),
             one.baseline.cell.name if one.baseline else "",
             _with_interval(one.gain, "+") if one.gain or not one.baseline else GAP,
@@ -110,11 +137,11 @@ def gain_table(found: Sequence[CellAnalysis]) -> Table | None:
             else f"{one.adjusted_p:.3f}",
             verdict(one),
         ]
-        for one in found
+        for one in cells
         if one.interval
     ]
     note = (
-        "Brackets are 95% intervals. A baseline is non-episodic transfer from the same tasks or, failing that, no "
+        "Brackets are 95% intervals. Unless the grid names one, a baseline is non-episodic transfer from the same tasks or, failing that, no "
         "transfer. Gains are paired by test row, and p is Holm-adjusted over the whole table. With one seed, intervals "
         "and tests cover the choice of test rows and not the luck of training."
     )
@@ -127,14 +154,14 @@ def gain_table(found: Sequence[CellAnalysis]) -> Table | None:
     )
 
 
-def verdict(finding: CellAnalysis) -> str:
-    if finding.gain is None or finding.adjusted_p is None:
+def verdict(analysis: CellAnalysis) -> str:
+    if analysis.gain is None or analysis.adjusted_p is None:
         return ""
     return (
         "may be noise"
-        if finding.adjusted_p >= 0.05
+        if analysis.adjusted_p >= 0.05
         else "better"
-        if finding.gain.mean > 0
+        if analysis.gain.mean > 0
         else "worse"
     )
 
@@ -147,14 +174,14 @@ def _with_interval(value: Estimate | None, sign: str = "") -> str:
     )
 
 
-def subset_table(found: Sequence[CellAnalysis]) -> Table | None:
-    sizes = {name: size for one in found for name, (_, size) in one.subsets.items()}
+def subset_table(cells: Sequence[CellAnalysis]) -> Table | None:
+    sizes = {name: size for one in cells for name, (_, size) in one.subsets.items()}
     rows = [
         [
             one.cell.name,
             *(figure_text(one.subsets[name][0]) if name in one.subsets else "" for name in sizes),
         ]
-        for one in found
+        for one in cells
         if one.subsets
     ]
     note = "FarsTail's hard pairs are those that a model of the hypothesis alone, or of word overlap, gets wrong."
@@ -162,12 +189,12 @@ def subset_table(found: Sequence[CellAnalysis]) -> Table | None:
     return Table("Easy and hard subsets", header, rows, note) if rows else None
 
 
-def records(found: Sequence[CellAnalysis]) -> tuple[list[str], list[list[Any]]]:
+def records(cells: Sequence[CellAnalysis]) -> tuple[list[str], list[list[Any]]]:
     """Every figure of every cell, unrounded."""
-    header, rows = record_rows([one.result for one in found])
+    header, rows = record_rows([one.result for one in cells])
     subsets, best = (
-        list({name: None for one in found for name in one.subsets}),
-        best_of_each_target(found),
+        list({name: None for one in cells for name in one.subsets}),
+        best_of_each_target(cells),
     )
     header += [
         "test_low",
@@ -181,7 +208,7 @@ def records(found: Sequence[CellAnalysis]) -> tuple[list[str], list[list[Any]]]:
         "best_on_dev",
         "unlike",
     ]
-    for row, one in zip(rows, found, strict=True):
+    for row, one in zip(rows, cells, strict=True):
         row += [one.interval.low, one.interval.high] if one.interval else [None] * 2
         row += [one.baseline and one.baseline.cell.name]
         row += [one.gain.mean, one.gain.low, one.gain.high, one.gain.p] if one.gain else [None] * 4

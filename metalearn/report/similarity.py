@@ -2,14 +2,15 @@
 
 import numpy as np
 
+from metalearn.data.pca import principal_axes
+
 _BLOCK = 2048
 
 
 def principal_plane(points: np.ndarray) -> np.ndarray:
     """The points on their first two principal components."""
-    centred = points - points.mean(0)
-    _, axes = np.linalg.eigh((centred.T @ centred).astype(np.float64))
-    return centred @ axes[:, :-3:-1]
+    mean, axes = principal_axes(lambda: [points], variance=0)
+    return (points - mean) @ axes
 
 
 def cosine_hausdorff(first: np.ndarray, second: np.ndarray) -> float:

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from metalearn.config.grid import KeepModels
 from metalearn.config.settings import StageSettings
-from metalearn.runs.folders import StageFolder, figure_of
-from metalearn.runs.manifest import Manifest
 from metalearn.files import remove
 from metalearn.model.pretrained import weight_bytes
 from metalearn.paths import exists
-lazy from metalearn.runs.plan import Planned
+from metalearn.runs.folders import StageFolder
+from metalearn.runs.manifest import Manifest
+from metalearn.runs.results import model_results
+lazy from metalearn.runs.plan import PlannedModel
 
 _XLM_R_BASE = 1_112_000_000
 _CHECKPOINTS = 3  # two are kept while a third is written
@@ -20,56 +21,81 @@ _CHECKPOINTS = 3  # two are kept while a third is written
 
 @dataclass(frozen=True)
 class DiskEstimate:
+    """In bytes."""
+
     models: int
     checkpoints: int
     free: int
 
     def __str__(self) -> str:
         return (
-            f"about {self.models / 1e9:.1f} GB of models, and up to {self.checkpoints / 1e9:.1f} GB of checkpoints "
-            f"while it runs; {self.free / 1e9:.0f} GB is free"
+            f"about {self.models / 1e9:.1f} GB of models, "
+            f"and up to {self.checkpoints / 1e9:.1f} GB of checkpoints while it runs; "
+            f"{self.free / 1e9:.0f} GB is free"
         )
 
 
-def estimate_disk(stages: Sequence[Planned], keep: KeepModels, at_once: int, out: Path) -> DiskEstimate:
+def model_bytes(model: PlannedModel) -> int:
     """A model that is not downloaded is taken to be XLM-R base."""
-    sizes = {p.name: weight_bytes(p.stage.pretrained) if p.stage else _XLM_R_BASE for p in stages}
-    parents = {planned.parent for planned in stages}
-    waiting = sum(size for name, size in sizes.items() if name in parents)
-    final = sum(sizes.values()) - waiting
-    checkpoints = sorted(sizes[p.name] * _copies_in_checkpoint(p.recipe.method_settings()) for p in stages)
-    # Whatever is kept in the end, parents may all be on disk before their children run.
-    models = {"all": waiting + final, "final": max(waiting, final)}.get(keep, waiting + max(sizes.values(), default=0))
+    return weight_bytes(model.folder) if model.folder else _XLM_R_BASE
+
+
+def estimate_disk(
+    stages: Sequence[PlannedModel], keep: KeepModels, at_once: int, out: Path, adapted_models: int = 0
+) -> DiskEstimate:
+    """`adapted_models` is the size of the models that evaluations will save."""
+    sizes = {stage.name: model_bytes(stage) for stage in stages}
+    parents = {stage.parent for stage in stages}
+    # Whatever is kept in the end, a model stays until its children and evaluations have run.
+    waiting = sum(sizes[one.name] for one in stages if one.name in parents or one.evaluations.keys() - one.with_stage)
+    final = sum(size for name, size in sizes.items() if name not in parents)
+    by_rule = {"all": sum(sizes.values()), "final": max(waiting, final)}
+    models = by_rule.get(keep, min(waiting + max(sizes.values(), default=0), sum(sizes.values())))
+    checkpoints = sorted(sizes[one.name] * _copies_in_checkpoint(one.recipe.method_settings()) for one in stages if one.recipe)
     existing = next(folder for folder in (out, *out.parents) if exists(folder))
-    return DiskEstimate(models, _CHECKPOINTS * sum(checkpoints[-at_once:]), shutil.disk_usage(existing).free)
+    return DiskEstimate(models + adapted_models, _CHECKPOINTS * sum(checkpoints[-at_once:]), shutil.disk_usage(existing).free)
 
 
 def _copies_in_checkpoint(settings: StageSettings) -> int:
-    """The weights and the best weights, their average if there is one, and the optimiser's state."""
+    """The weights, the best weights, their average if there is one, and the optimiser's state."""
     return 2 + bool(settings.ema_decay) + settings.optimiser_copies
 
 
 def prune_models(manifest: Manifest, made_by_grid: set[str]) -> None:
-    """Delete the models that this grid made, does not keep, and no grid's unfinished stage starts from."""
+    """Delete the models that this grid made and does not keep, unless some grid still needs them."""
     folders = {name: StageFolder(manifest.out, name) for name in manifest.parents}
     with_model = [name for name, folder in folders.items() if exists(folder.model)]
-    kept = {
-        parent
-        for grid in Manifest.every(manifest.out)
-        for name, parent in grid.parents.items()
-        if not StageFolder(manifest.out, name).done
-    }
+    kept: set[str | None] = set()
+    for grid in Manifest.every(manifest.out):
+        kept |= grid.jobs.models_needed()
+        kept |= {name for name in with_model if folders[name].model.resolve() in grid.starting_models}
     if manifest.keep_models == "final":
         kept |= folders.keys() - set(manifest.parents.values())
     elif manifest.keep_models == "best":
-        best: dict[str, tuple[float, str]] = {}
-        for name in with_model:
-            result = folders[name].result()
-            if (score := figure_of(result, result["target"], "dev")) is None:
-                kept.add(name)  # with no dev score to go by, a model cannot be ruled out
-            elif result["target"] not in best or score > best[result["target"]][0]:
-                best[result["target"]] = score, name
-        kept |= {one for _, name in best.values() for one in (name, manifest.parents[name])}
+        kept |= _best_on_dev(manifest, with_model)
     for name in with_model:
         if name not in kept and name in made_by_grid:
             remove(folders[name].model)
+
+
+def _best_on_dev(manifest: Manifest, stages: list[str]) -> set[str | None]:
+    """For each target, the stage with the best dev score and its parent; and those with none."""
+    targets: dict[str, set[str | None]] = {}
+    for cell in manifest.cells:
+        for last in cell.stages:
+            name: str | None = last
+            while name:
+                targets.setdefault(name, set()).add(cell.facts.target)
+                name = manifest.parents[name]
+    kept: set[str | None] = set()
+    best: dict[str | None, tuple[float, str]] = {}
+    for name in stages:
+        at_0_shots = [one for one in manifest.wanted.get(name, []) if not manifest.evaluations[one].shots]
+        results = model_results(manifest.out, name, at_0_shots)
+        for target in targets.get(name, {None}):
+            evaluation = results and results.on_task(target)
+            if (score := evaluation.figure("dev") if evaluation else None) is None:
+                kept.add(name)  # with no dev score to go by, a model cannot be ruled out
+            elif target not in best or score > best[target][0]:
+                best[target] = score, name
+    return kept | {one for _, name in best.values() for one in (name, manifest.parents[name])}

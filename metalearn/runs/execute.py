@@ -1,74 +1,99 @@
-"""Running one stage on every rank: train, score, export, publish."""
+"""Running a stage, or a batch of evaluations, on every rank."""
 
-import json
 import logging
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from metalearn.config.settings import Runtime
-from metalearn.data.examples import reasons_text
-from metalearn.engine.checkpoints import Progress
-from metalearn.engine.loop import Loop
-from metalearn.engine.scoring import Scorer
 from metalearn.engine.signals import StopRequest
-from metalearn.engine.world import World
-from metalearn.errors import Interrupted
-from metalearn.training.clusters import find_clusters
-from metalearn.runs.folders import FORMAT, StageFolder
-from metalearn.training.provenance import record_start
-from metalearn.training.recipe import Recipe
-from metalearn.training.stage import Stage
-from metalearn.training.assemble import assemble, starting_model
-from metalearn.files import remove, write_json, write_text
-from metalearn.runs.locks import Lock
-from metalearn.model.export import export_tokenizer, export_weights
-from metalearn.model.network import Weights
+from metalearn.errors import Interrupted, UserError
+from metalearn.evaluation.records import EvaluationFolder, Predictions, json_lines
+from metalearn.evaluation.request import TaskRequest
+from metalearn.files import write_text
+from metalearn.model.pretrained import find_model
 from metalearn.paths import exists
+from metalearn.records import Record
+from metalearn.runs.folders import StageFolder, StageResult, finished_evaluations, model_digest
+from metalearn.runs.locks import Lock
+from metalearn.training.stage import Stage
+lazy from metalearn.engine.checkpoints import Progress
+lazy from metalearn.engine.world import World
+lazy from metalearn.evaluation.run import evaluate
+lazy from metalearn.evaluation.subject import Subject
+lazy from metalearn.runs.migration import upgrade_checkpoints
+lazy from metalearn.runs.model_card import write_model_card
+lazy from metalearn.training.train import train
 
 log = logging.getLogger(__name__)
 
 Watched = Callable[[], AbstractContextManager[Any]]
 
 
-def execute(stage: Stage, runtime: Runtime, world: World, stop: StopRequest, watched: Watched = nullcontext) -> None:
-    """`watched` is entered for as long as this job works on the stage."""
+class Work(Record):
+    """What one job does for one model: train it if there is a `stage`, and evaluate it."""
+
+    model: str
+    stage: Stage | None = None
+    folder: Path | None = None
+    """The folder of an untrained model."""
+    requests: list[TaskRequest] = []
+
+    @property
+    def evaluations(self) -> list[str]:
+        return [name for request in self.requests for name in request.evaluations]
+
+
+def execute(work: Work, runtime: Runtime, world: World, stop: StopRequest, watched: Watched = nullcontext) -> None:
+    """`watched` is entered for as long as this job trains the stage."""
+    folder = StageFolder(runtime.out, work.model)
+    if work.stage:
+        with _sole_runner(folder, world, stop):
+            if not world.on_leader(lambda: folder.done and exists(folder.model)):
+                with watched():
+                    _build(work.stage, work.requests, runtime, world, stop)
+                world.barrier()
+                return
+    if world.on_leader(lambda: set(work.evaluations) - finished_evaluations(runtime.out, work.model)):
+        model = work.folder or folder.model
+        digest = world.on_leader(lambda: _checked_digest(model, work.model, runtime))
+        evaluate(Subject(model, digest, runtime, world, stop), work.requests)
+
+
+def _checked_digest(folder: Path, name: str, runtime: Runtime) -> str:
+    """A figure must never be filed under other weights than those that gave it."""
+    found, expected = find_model(str(folder), runtime.cache).digest, model_digest(runtime.out, name)
+    if not found.startswith(str(expected)):
+        raise UserError(f"the files in {folder} have changed, and are no longer those of {name}")
+    return found
+
+
+def _build(stage: Stage, requests: list[TaskRequest], runtime: Runtime, world: World, stop: StopRequest) -> None:
     folder = StageFolder(runtime.out, stage.name)
-    with _sole_runner(folder, world, stop):
-        if world.on_leader(lambda: folder.done and exists(folder.model)):
-            return
-        with watched():
-            _build(stage, runtime, world, stop, folder)
-        world.barrier()
-
-
-def _build(stage: Stage, runtime: Runtime, world: World, stop: StopRequest, folder: StageFolder) -> None:
     world.on_leader(lambda: folder.partial.mkdir(exist_ok=True))
-    for task, split in stage.recipe.splits:
-        if left_out := stage.left_out(task, split):
-            log.info("%s: %s %s is used without %s", stage.name, task, split, reasons_text(left_out))
-    clusters = find_clusters(stage, runtime, world, stop, folder.partial) if stage.embedder else None
-    with assemble(stage, runtime, world, clusters) as training:
-        scorer = training.scorer
-        loop = Loop(training.method, scorer, folder.partial, stage.name)
-        if world.leads:
-            record_start(stage, training, loop.progress.step, folder.partial)
-        dev_scores = partial(_dev_scores, stage, scorer) if stage.recipe.chosen_on else None
-        weights = loop.run(dev_scores, runtime.checkpoint, stop)
-    progress = loop.progress
-    del loop, training  # scoring and export reuse the optimiser's memory
-    scores = _final_scores(stage, scorer, weights, folder.partial if world.leads else None)
+    world.on_leader(lambda: upgrade_checkpoints(folder, stage, [one.data for one in requests]))
+    start = StageFolder(runtime.out, stage.parent).model if stage.parent else stage.pretrained
+    progress = train(stage, start, folder.partial, runtime, world, stop)
+
+    model = folder.partial / "model"
+    digest = world.on_leader(lambda: find_model(str(model), runtime.cache).digest)
+    subject, on_dev = Subject(model, digest, runtime, world, stop), {}
+    # Task by task, so that a dev set that the stage was chosen on and is scored on is read once.
+    for task in sorted({*stage.recipe.chosen_on, *(request.data.name for request in requests)}):
+        log.info("%s: scoring %s", stage.name, task)
+        evaluate(subject, [one for one in requests if one.data.name == task], interruptible=False)
+        if task in stage.recipe.chosen_on:
+            on_dev[task] = subject.predictions(stage.data[task], "dev", stage.recipe.precision)
     if world.leads:
-        model = folder.partial / "model"
-        remove(model)
-        hf_model = starting_model(stage, runtime)
-        hf_model.config.update({"task_kind": stage.recipe.kind.name, "task_language": stage.recipe.language})
-        export_weights(hf_model, scorer.skeleton, weights, stage.recipe.kind.head, model)
-        export_tokenizer(stage.pretrained, stage.recipe.kind.max_length(stage.recipe), model)
-        write_json(folder.partial / "result.json", _result(stage, progress, scores))
+        evaluations = [EvaluationFolder(runtime.out, digest, name) for one in requests for name in one.evaluations]
+        _write_predictions(folder.partial, on_dev, evaluations)
+        result = _result(stage, progress, digest, on_dev)
+        result = result.scored_by([one.result() for one in evaluations], stage.recipe.target)
+        write_model_card(model, stage, result)
+        result.write(folder.partial / "result.json")
         folder.publish()
 
 
@@ -91,56 +116,33 @@ def _sole_runner(folder: StageFolder, world: World, stop: StopRequest) -> Iterat
         lock.release()
 
 
-def _dev_scores(stage: Stage, scorer: Scorer, weights: Weights) -> dict[str, float]:
-    model, recipe, scores = scorer.of(weights), stage.recipe, {}
-    for task in recipe.chosen_on:
-        kind = recipe.kinds[task]
-        records = kind.decode(model.outputs(stage.corpus([task], "dev"), kind), stage.store(task, "dev"))
-        scores[task] = kind.scores(records, recipe.tasks[task].language)[kind.metric]
-    return scores
+def _write_predictions(folder: Path, on_dev: dict[str, Predictions], evaluations: list[EvaluationFolder]) -> None:
+    found = {f"{task}.dev": records for task, records in on_dev.items()}
+    for evaluation in evaluations:
+        result = evaluation.result()
+        found |= {f"{result.task}.{split}": evaluation.predictions(split) for split in result.scores}
+    for name, records in found.items():
+        write_text(folder / "predictions" / f"{name}.jsonl", json_lines(records))
 
 
-def _final_scores(stage: Stage, scorer: Scorer, weights: Weights, folder: Path | None) -> dict[str, Any]:
-    """Score every split, and write its predictions into `folder` on the one rank that is given it."""
-    model, recipe = scorer.of(weights), stage.recipe
-    scores: dict[str, Any] = {}
-    for task, split in recipe.scored:
-        log.info("%s: scoring %s %s", stage.name, task, split)
-        kind = recipe.kinds[task]
-        records = kind.decode(model.settled_outputs(stage.corpus([task], split), kind), stage.store(task, split))
-        scores.setdefault(task, {})[split] = kind.scores(records, recipe.tasks[task].language)
-        if folder is not None:
-            lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-            write_text(folder / "predictions" / f"{task}.{split}.jsonl", "".join(lines))
-    return scores
-
-
-def _result(stage: Stage, progress: Progress, scores: dict[str, Any]) -> dict[str, Any]:
-    recipe = stage.recipe
-    skipped = {f"{task}.{split}": stage.left_out(task, split) for task, split in recipe.splits}
-    return {
-        "format": FORMAT,
-        "name": stage.name,
-        "stage": recipe.role,
-        "method": recipe.method,
-        "parent": stage.parent,
-        "target": recipe.target,
-        "zero_shot": stage.is_zero_shot(recipe.target),
-        "kind": recipe.kind.name,
-        "language": recipe.tasks[recipe.target].language if recipe.target else None,
-        "metric": recipe.kind.metric,
-        "chosen_on": recipe.chosen_on,
-        "steps": progress.step,
-        "best_step": progress.best_step or progress.step,
-        "training_seconds": round(progress.seconds, 1),
-        "dev_score": _dev_score(recipe, scores),
-        "scores": scores,
-        "test_rows_in_training": stage.overlap,
-        "skipped": {split: reasons for split, reasons in skipped.items() if reasons},
-    }
-
-
-def _dev_score(recipe: Recipe, scores: dict[str, Any]) -> float | None:
-    """The one figure to compare models by: the mean over the dev sets that this one was chosen on."""
-    figures = [scores[task]["dev"][recipe.kinds[task].metric] for task in recipe.chosen_on]
-    return sum(figures) / len(figures) if figures else None
+def _result(stage: Stage, progress: Progress, digest: str, on_dev: dict[str, Predictions]) -> StageResult:
+    kinds, data = stage.kinds, stage.data
+    scores = {task: kinds[task].scores(records, data[task].language) for task, records in on_dev.items()}
+    figures = [scores[task][kinds[task].metric] for task in scores]
+    skipped = {f"{name}.{split}": task.left_out(split) for name, task in data.items() for split in task.splits}
+    return StageResult(
+        name=stage.name,
+        stage=stage.recipe.label,
+        method=stage.recipe.method,
+        parent=stage.parent,
+        model_digest=digest,
+        chosen_on=stage.recipe.chosen_on,
+        steps=progress.step,
+        best_step=progress.best_step or progress.step,
+        training_seconds=round(progress.seconds, 1),
+        dev_score=statistics.fmean(figures) if figures else None,
+        kind=stage.exported.task.kind,
+        metric=stage.exported.kind.metric,
+        scores={task: {"dev": figures} for task, figures in scores.items()},
+        skipped={split: reasons for split, reasons in skipped.items() if reasons},
+    )

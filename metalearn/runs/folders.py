@@ -2,20 +2,78 @@
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from metalearn.errors import UserError
+from metalearn.evaluation.records import EvaluationResult, Scores, model_evaluations
 from metalearn.files import flush, read_versioned, remove, remove_scratch
-from metalearn.runs.locks import is_held
 from metalearn.paths import exists, matching
+from metalearn.records import StoredRecord
+from metalearn.runs.locks import is_held
+lazy from metalearn.runs.migration import migrate, upgraded_stage
+lazy from metalearn.training.stage import Stage
 
-FORMAT = 1
+UNTRAINED = "model-"
+"""A model that no stage trains is named by this and its digest."""
+
+
+class StageResult(StoredRecord):
+    """What a stage's result.json holds."""
+
+    FORMAT = 2
+
+    name: str
+    stage: str
+    """The section that it was written in."""
+    method: str
+    parent: str | None
+    model_digest: str
+    chosen_on: list[str]
+    steps: int
+    best_step: int
+    training_seconds: float
+    dev_score: float | None
+    """The one figure to compare models by: the mean over the dev sets that it was chosen on."""
+    # The rest depends on what an experiment scores the stage on. See `scored_by`.
+    target: str | None = None
+    zero_shot: bool = False
+    kind: str
+    language: str | None = None
+    metric: str
+    scores: dict[str, Scores]
+    test_rows_in_training: dict[str, int] = {}
+    skipped: dict[str, dict[str, int]] = {}
+
+    def dev_scores(self) -> dict[str, float]:
+        """The main score on each dev set that it was chosen on."""
+        on_dev = {task: self.scores[task]["dev"] for task in self.chosen_on}
+        return {
+            task: next(scores[name] for name in (self.metric, "accuracy", "f1", *scores) if name in scores and name != "n")
+            for task, scores in on_dev.items()
+        }
+
+    def scored_by(self, evaluations: Sequence[EvaluationResult], target: str | None) -> Self:
+        """This result for an experiment with this target, and these evaluations at 0 shots."""
+        scores = {task: {"dev": self.scores[task]["dev"]} for task in self.chosen_on}
+        skipped = {name: reasons for name, reasons in self.skipped.items() if name.endswith(".train") or name.removesuffix(".dev") in self.chosen_on}
+        changes: dict[str, Any] = {"target": target, "zero_shot": False, "language": None}
+        for one in evaluations:
+            scores[one.task] = one.scores
+            skipped |= {f"{one.task}.{split}": reasons for split, reasons in one.skipped.items()}
+            if one.task == target:
+                changes |= one.model_dump(include={"zero_shot", "kind", "language", "metric"})
+        overlap = {one.task: one.test_rows_in_training for one in evaluations if one.test_rows_in_training}
+        changes |= {"scores": dict(sorted(scores.items())), "skipped": skipped, "test_rows_in_training": overlap}
+        return self.model_copy(update=changes)
 
 
 @dataclass(frozen=True)
 class StageFolder:
+    """The place of one stage in a folder of runs, whether or not it has finished."""
+
     out: Path
     name: str
 
@@ -47,8 +105,22 @@ class StageFolder:
     def done(self) -> bool:
         return exists(self.path / "result.json")
 
-    def result(self) -> dict[str, Any]:
-        return read_versioned(self.path / "result.json", FORMAT) | {"dir": str(self.path)}
+    def result(self) -> StageResult:
+        record = read_versioned(self.path / "result.json", StageResult.FORMAT)
+        if record["format"] == 1:
+            migrate(self.out)
+            return StageResult.read(self.path / "result.json")
+        return StageResult.model_validate(record)
+
+    def stage(self) -> Stage:
+        record = read_versioned(self.path / "stage.json", Stage.FORMAT)
+        return upgraded_stage(self.name, record) if record["format"] == 1 else Stage.model_validate(record)
+
+    def chain(self) -> list[StageFolder]:
+        """This finished stage, then its parent, and so on for as long as they are there."""
+        parent = self.result().parent
+        folder = StageFolder(self.out, parent) if parent else None
+        return [self, *folder.chain()] if folder and folder.done else [self]
 
     def predictions(self, task: str, split: str) -> list[dict[str, Any]]:
         return self._json_lines(f"predictions/{task}.{split}.jsonl")
@@ -71,9 +143,14 @@ class StageFolder:
             return ""
 
     def publish(self) -> None:
+        """A stage that ran again for its deleted model gets that back, if the weights are the same.
+
+        Other weights replace the whole stage, because its scores were not theirs.
+        """
         remove_scratch(self.partial)
         flush(self.partial)
-        if self.done:  # it ran again for its model, which had been deleted
+        made = StageResult.read(self.partial / "result.json")
+        if self.done and self.result().model_digest == made.model_digest:
             (self.partial / "model").rename(self.model)
         else:
             remove(self.path)
@@ -90,13 +167,15 @@ class StageFolder:
             self.tidy()
 
 
-def to_run(out: Path, parents: dict[str, str | None]) -> list[str]:
-    """Of stages and their parents, those with no result, and those whose missing model a child waits for."""
-    missing = {name for name in parents if not StageFolder(out, name).done}
-    needed = {parent for name in missing if (parent := parents[name]) and not exists(StageFolder(out, parent).model)}
-    return [name for name in parents if name in missing | needed]
+def model_digest(out: Path, model: str) -> str | None:
+    """Of a stage's model or an untrained one, by its name. None if the stage has not finished."""
+    if model.startswith(UNTRAINED):
+        return model.removeprefix(UNTRAINED)
+    folder = StageFolder(out, model)
+    return folder.result().model_digest if folder.done else None
 
 
-def figure_of(result: dict[str, Any], task: str | None, split: str, name: str | None = None) -> Any:
-    """A score in a stage's result, by default the one that models are chosen by. None if the split has none."""
-    return result["scores"].get(task, {}).get(split, {}).get(name or result["metric"])
+def finished_evaluations(out: Path, model: str) -> set[str]:
+    """The names of all the evaluations that a model has."""
+    digest = model_digest(out, model)
+    return {path.name for path in matching(model_evaluations(out, digest))} if digest else set()

@@ -1,13 +1,16 @@
-"""Rows of the tasks that a stage is scored on, found among those that it or its parent trains on."""
+"""What a model has already seen of the tasks that it is scored on."""
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 
 from metalearn.data.holdout import rows_also_in
+from metalearn.data.languages import base_language
 from metalearn.data.store import TokenStore
-from metalearn.training.stage import Split, Stage
+from metalearn.model.description import SeenTask
+from metalearn.paths import exists
+from metalearn.tasks.prepared import TaskData, open_store
 
 log = logging.getLogger(__name__)
 
@@ -16,38 +19,44 @@ _SHARED_BY_ACCIDENT = 0.01
 
 
 class Leaks:
-    """Warns of each once, however many stages have it."""
+    """Finds rows that a scored task shares with training data, and warns of each once."""
 
     def __init__(self) -> None:
         self._warn, self._shared = functools.cache(log.warning), functools.cache(_shared_rows)
 
-    def test_rows_in_training(self, stage: Stage, parent: Stage | None) -> dict[str, int]:
-        trained = [one.store(task, "train") for one in (parent, stage) if one for task in one.recipe.trained_on]
-        tests = (task for task, split in stage.recipe.scored if split == "test")
-        overlap = {task: count for task in tests if (count := rows_also_in(stage.store(task, "test"), trained))}
-        for task, count in overlap.items():
-            self._warn(f"{count:,} of {task}'s test rows are also in the training data")
-        return overlap
+    def test_rows_in_training(self, task: TaskData, trained: Sequence[TokenStore]) -> int:
+        count = rows_also_in(task.store("test"), trained) if "test" in task.splits else 0
+        if count:
+            self._warn(f"{count:,} of {task.name}'s test rows are also in the training data")
+        return count
 
-    def targets_in_training(
-        self, stage: Stage, parent: Stage | None, on_disk: Callable[[str, str], Split | None]
-    ) -> list[str]:
-        """The tasks that the settings make zero-shot and the data does not."""
-        recipe, seen = stage.recipe, set()
-        trained = {task: one.data[task]["train"] for one in (parent, stage) if one for task in one.recipe.trained_on}
-        for target in (task for task in recipe.tasks if recipe.for_target(task).zero_shot):
-            for own in filter(None, [on_disk(target, "train"), *stage.data.get(target, {}).values()]):
-                for task, split in trained.items():
-                    count, smaller = self._shared(own.store, split.store)
-                    if count > _SHARED_BY_ACCIDENT * smaller:
-                        seen.add(target)
-                    if count:
-                        verdict = ", so its scores are not reported as zero-shot" * (target in seen)
-                        self._warn(f"{task} holds {count:,} rows of {target}{verdict}")
-        return sorted(seen)
+    def is_zero_shot(self, task: TaskData, history: Sequence[SeenTask]) -> bool:
+        """Whether the model has seen neither such a task in this language, nor this one's rows."""
+        if any(_alike(seen, task) for seen in history):
+            return False
+        zero_shot = True
+        for split in task.splits.values():
+            for seen in (seen for seen in history if seen.store):
+                count, smaller = self._shared(split.store, seen.store)
+                if count > _SHARED_BY_ACCIDENT * smaller:
+                    zero_shot = False
+                if count:
+                    verdict = "" if zero_shot else ", so its scores are not reported as zero-shot"
+                    self._warn(f"{seen.name} holds {count:,} rows of {task.name}{verdict}")
+        return zero_shot
+
+
+def _alike(seen: SeenTask, task: TaskData) -> bool:
+    """Two tasks of the kind `classification` are alike only if they have the same labels."""
+    if seen.language is None or base_language(seen.language) != base_language(task.language):
+        return False
+    same_labels = bool(seen.head.labels) and seen.head.name == task.kind.head_name
+    return same_labels or (seen.kind == task.task.kind and seen.kind != "classification")
 
 
 def _shared_rows(first: Path, second: Path) -> tuple[int, int]:
     """How many rows two stores share, and the size of the smaller."""
-    smaller, larger = sorted(map(TokenStore.open, (first, second)), key=len)
+    if not exists(second):  # a starting model's training data may have left the cache
+        return 0, 0
+    smaller, larger = sorted(map(open_store, (first, second)), key=len)
     return rows_also_in(smaller, [larger]), len(smaller)

@@ -53,6 +53,12 @@ class Lock:
             os._exit(1)  # at once, because both would write to one folder
 
 
+def launch_lease(out: Path) -> SoftFileLease:
+    """Launchers take turns by this, and not by flock, which a shared disk may lack."""
+    (out / ".locks").mkdir(parents=True, exist_ok=True)
+    return SoftFileLease(out / ".locks" / "launch")
+
+
 def is_held(path: Path) -> bool:
     """Whether a living process holds the lock."""
     if not exists(path):

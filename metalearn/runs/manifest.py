@@ -1,27 +1,59 @@
-"""A launched grid's record of its cells and stages. Status and tables need nothing else, and no torch."""
+"""A launched grid's record of its cells, stages and evaluations. Reading it needs no torch."""
 
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from metalearn.config.grid import KeepModels, cell_name
-from metalearn.errors import UserError
-from metalearn.files import read_versioned, write_json
-from metalearn.paths import exists, matching
+from pydantic import Field
 
-FORMAT = 1
+from metalearn.config.grid import KeepModels, Quoted, QuotedByType, cell_name
+from metalearn.errors import UserError
+from metalearn.evaluation.records import Evaluation
+from metalearn.files import read_versioned
+from metalearn.paths import exists, matching
+from metalearn.records import Record, StoredRecord
+from metalearn.runs.folders import UNTRAINED
+from metalearn.runs.job_tree import EvaluationBatch, JobTree
+lazy from metalearn.runs.migration import migrate
+
 ENDINGS = ("zero-shot", "non-episodic fine-tune", "episodic fine-tune", "target in training")
 
 
-@dataclass(frozen=True)
-class CellRecord:
+class CellFacts(Record):
+    """The few things that tell a grid's cells apart."""
+
+    model: str
+    method: str = "none"
+    """That of the last stage on auxiliary tasks."""
+    shot: int | None = None
+    languages: str = "none"
+    """Those of the auxiliary tasks."""
+    tasks: list[str] = []
+    task_source: str | None = None
+    finetune: str = "none"
+    """The method of the stage that adapts to the target."""
+    examples_per_class: int | None = None
+    seed: int = 0
+    target: str | None = None
+    kind: str | None = None
+    language: str | None = None
+    zero_shot: bool = False
+
+
+class CellRecord(Record):
+    """One cell of a launched grid."""
+
     labels: dict[str, str]
-    stages: list[str]
-    """The last stage of each seed's experiment."""
-    facts: dict[str, Any]
-    published: float | None
-    citation: str | None
-    unlike: list[str]
+    models: list[str]
+    """The last model of each seed's experiment."""
+    evaluations: list[str]
+    """The names of the evaluations that each of those models is to have."""
+    facts: CellFacts
+    evaluates: bool = False
+    """Whether it has an `evaluate` section."""
+    baseline: str | None = None
+    published: float | None = None
+    citation: str | None = None
+    unlike: list[str] = []
     """The settings that differ from those of the published figure."""
 
     @property
@@ -29,55 +61,79 @@ class CellRecord:
         return cell_name(self.labels)
 
     @property
+    def stages(self) -> list[str]:
+        return [name for name in self.models if not name.startswith(UNTRAINED)]
+
+    @property
     def method(self) -> str:
-        return (
-            "no transfer" if self.facts["method"] == "none" else self.facts["method"] + " + DReCa" * self.facts["dreca"]
-        )
+        if self.facts.method == "none":
+            return "no transfer"
+        return " + ".join(filter(None, [self.facts.method, self.facts.task_source]))
 
     @property
     def ending(self) -> str:
         """How its experiments end, which is its column in the paper's tables."""
         zero_shot, non_episodic, episodic, joined = ENDINGS
-        if self.facts["zero_shot"]:  # a second stage may train on other tasks too
+        if self.facts.zero_shot:  # a second stage may train on other tasks too
             return zero_shot
-        if self.facts["finetune"] == "none":
-            return joined if self.facts["target"] else zero_shot
-        return non_episodic if self.facts["finetune"] == "supervised" else episodic
+        if self.facts.finetune == "none":
+            return joined if self.facts.target else zero_shot
+        return non_episodic if self.facts.finetune == "supervised" else episodic
 
 
-@dataclass(frozen=True)
-class Manifest:
-    out: Path
-    name: str
+class Manifest(StoredRecord):
+    """What grids/NAME/grid.json holds."""
+
+    FORMAT = 2
+
+    out: Path = Field(exclude=True)
+    name: str = Field(exclude=True)
     cells: list[CellRecord]
     parents: dict[str, str | None]
-    """Every stage, parents first, with its parent."""
-    quoted: list[dict[str, Any]]
-    keep_models: KeepModels
+    """Every stage with its parent, and after it."""
+    evaluations: dict[str, Evaluation] = {}
+    wanted: dict[str, list[str]] = {}
+    """By model, the evaluations that it is to have."""
+    batches: dict[str, EvaluationBatch] = {}
+    """The evaluation jobs that the last launch submitted, or found under way."""
+    starting_models: list[Path] = []
+    """The folders that its cells have as `model`."""
+    keep_models: KeepModels = "all"
     wandb: dict[str, Any]
-    quoted_by_type: list[dict[str, Any]] = field(default_factory=list)
+    quoted: list[Quoted] = []
+    quoted_by_type: list[QuotedByType] = []
     note: str = ""
 
     @property
     def folder(self) -> Path:
         return self.out / "grids" / self.name
 
+    @property
+    def jobs(self) -> JobTree:
+        return JobTree(self.out, self.parents, self.wanted, self.batches)
+
     def save(self) -> None:
-        record = {key: value for key, value in asdict(self).items() if key not in ("out", "name")}
-        write_json(self.folder / "grid.json", {"format": FORMAT, **record})
+        self.write(self.folder / "grid.json")
+
+    @classmethod
+    def is_launched(cls, out: Path, name: str) -> bool:
+        return exists(out / "grids" / name / "grid.json")
 
     @classmethod
     def load(cls, out: Path, name: str) -> Self:
+        if not cls.is_launched(out, name):
+            raise UserError(
+                f"{name} has not been launched in {out}. "
+                "Give the same `out` or --cluster as at launch"
+            )
         path = out / "grids" / name / "grid.json"
-        if not exists(path):
-            raise UserError(f"{name} has not been launched in {out}. Give the same `out` or --cluster as at launch")
-        record = read_versioned(path, FORMAT)
-        del record["format"]
-        record["cells"] = [CellRecord(**cell) for cell in record["cells"]]
-        return cls(out, name, **record)
+        if (record := read_versioned(path, cls.FORMAT))["format"] == 1:
+            migrate(out)
+            record = read_versioned(path, cls.FORMAT)
+        return cls.model_validate(record | {"out": out, "name": name})
 
     @classmethod
     def every(cls, out: Path) -> list[Self]:
         """The grids launched in `out`, the latest last."""
-        paths = sorted(matching(out, "grids/*/grid.json"), key=lambda path: path.stat().st_mtime_ns)
+        paths = sorted(matching(out / "grids", "*/grid.json"), key=lambda path: path.stat().st_mtime_ns)
         return [cls.load(out, path.parent.name) for path in paths]

@@ -1,105 +1,262 @@
-"""A grid's cells as a tree of stages, in which a shared stage stands once."""
+"""Experiments as a tree of models, in which a shared stage or evaluation stands once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 from metalearn.config.documents import GRIDS, locate
 from metalearn.config.grid import Cell, Grid, load_grid
-from metalearn.config.settings import Runtime
+from metalearn.config.settings import Evaluate, Experiment, ModelSettings, Runtime, Task
 from metalearn.errors import NotOnDisk, UserError
-from metalearn.runs.manifest import CellRecord
-from metalearn.runs.prepare import Preparer
-from metalearn.training.recipe import COMMON_SETTINGS, Recipe, recipes, warn_of_idle_settings
+from metalearn.evaluation.adapt import adaptation
+from metalearn.evaluation.records import Evaluation
+from metalearn.evaluation.request import TaskRequest, asked_evaluations, narrowed, own_head
+from metalearn.files import digest
+from metalearn.runs.execute import Work
+from metalearn.runs.facts import differences, recipe_facts
+from metalearn.runs.folders import UNTRAINED
+from metalearn.runs.job_tree import JobTree
+from metalearn.runs.manifest import CellFacts, CellRecord, Manifest
+from metalearn.runs.prepare import PreparedModel, Preparer
+from metalearn.tasks import task_kind
+from metalearn.training.recipe import Recipe, evaluated_tasks, named_tasks, recipes, warn_of_idle_settings
 from metalearn.training.stage import Stage
 
 
-@dataclass(frozen=True)
-class Planned:
-    name: str
-    parent: str | None
-    recipe: Recipe
-    runtime: Runtime
-    stage: Stage | None
-    """None when its data or model was not on disk to look at. Its name is then a placeholder."""
-
-
 @dataclass
-class Plan:
-    cells: list[CellRecord] = field(default_factory=list)
-    stages: dict[str, Planned] = field(default_factory=dict)
-    """Parents come before their children."""
-    wanted: set[str] = field(default_factory=set)
-    """The stages of the cells that were chosen to run."""
+class PlannedModel:
+    """A stage or an untrained model, with the evaluations that any experiment asks of it."""
+
+    name: str
+    """A placeholder, if its data or model was not on disk to look at."""
+    parent: str | None
+    runtime: Runtime
+    recipe: Recipe | None
+    stage: Stage | None
+    folder: Path | None
+    """That of the experiment's `model`."""
+    evaluations: dict[str, Evaluation] = field(default_factory=dict)
+    with_stage: set[str] = field(default_factory=set)
+    """The evaluations for `target` and `score`, which the stage's own job makes."""
+    requests: list[TaskRequest] = field(default_factory=list)
+
+    def saving_a_model(self) -> set[str]:
+        """The evaluations that keep their adapted model."""
+        return {
+            name
+            for request in self.requests
+            for name, one in request.evaluations.items()
+            if request.settings.get(one.adapt, {}).get("save_model")
+        }
+
+    def training(self, wanted: set[str]) -> Work:
+        return Work(model=self.name, stage=self.stage, requests=narrowed(self.requests, wanted & self.with_stage))
+
+    def evaluating(self, names: set[str]) -> Work:
+        folder = None if self.recipe else self.folder
+        return Work(model=self.name, folder=folder, requests=narrowed(self.requests, names))
+
+
+@dataclass(frozen=True)
+class PlannedExperiment:
+    """One experiment's part of a plan."""
+
+    evaluations: dict[str, list[str]]
+    """The names of each of its models' evaluations. The models are in the order of training."""
+    scored: dict[str, list[str]]
+    """Of those, the ones for `target` and `score`."""
+    facts: CellFacts
 
     @property
-    def parents(self) -> dict[str, str | None]:
-        return {name: planned.parent for name, planned in self.stages.items() if name in self.wanted}
+    def last_model(self) -> str:
+        return list(self.evaluations)[-1]
 
 
-def plan_cells(grid: Grid, cells: Sequence[Cell], chosen: Sequence[Cell], dry_run: bool) -> Plan:
-    """Check every cell's settings, and only then fetch and tokenise for the `chosen` ones."""
-    name, runtime = grid.name, grid.runtime
-    chains = [[recipes(experiment, f"{name}, cell {cell.name}") for experiment in cell.experiments] for cell in cells]
-    experiments = [experiment for cell in cells for experiment in cell.experiments]
-    warn_of_idle_settings(experiments)
-    for experiment in experiments:
-        experiment.with_ranks(experiment.parallel.ranks)
-        if experiment.out != runtime.out:
-            raise UserError(f"{name}: all cells of a grid must have the same `out`")
+class Plan:
+    """Experiments are added one by one, and share what they have in common."""
 
-    planner, chosen_ids = _Planner(runtime), set(map(id, chosen))
-    # Chosen cells go first, so that the others find the data that they share with them.
-    for cell, cell_chains in sorted(zip(cells, chains, strict=True), key=lambda pair: id(pair[0]) not in chosen_ids):
-        for experiment, chain in zip(cell.experiments, cell_chains, strict=True):
-            for recipe in chain:
-                try:
-                    planner.add(recipe, experiment.runtime(), id(cell) in chosen_ids, dry_run)
-                except UserError as error:
-                    raise UserError(f"{error} (in {name}, cell {cell.name})") from None
-    reference = grid.settings.published_with
-    originals = load_grid(locate(reference, GRIDS, beside=GRIDS)).cells() if reference else []
-    published = {(cell.citation, cell.published, cell.labels.get("finetune")): cell for cell in originals}
-    for cell, cell_chains in zip(cells, chains, strict=True):
-        last, original = cell_chains[0][-1], published.get((cell.citation, cell.published, cell.labels.get("finetune")))
-        unlike = _differences(last, recipes(original.experiments[0], name)[-1]) if original else []
-        finals = list(dict.fromkeys(planner.names[chain[-1].key] for chain in cell_chains))
-        stage, target = planner.plan.stages[finals[0]].stage, cell.experiments[0].target
-        facts = last.for_target(target).facts | ({"zero_shot": stage.is_zero_shot(target)} if stage else {})
-        planner.plan.cells.append(CellRecord(cell.labels, finals, facts, cell.published, cell.citation, unlike))
-    return planner.plan
-
-
-def _differences(ours: Recipe, theirs: Recipe) -> list[str]:
-    def settings(recipe: Recipe) -> dict[str, object]:
-        stages = list(filter(None, [recipe.parent, recipe]))
-        own = {f"{stage.role}.{key}": value for stage in stages for key, value in stage.settings.items()}
-        tasks = {name: task for stage in stages for name, task in stage.tasks.items()}
-        return recipe.model_dump(include=COMMON_SETTINGS - {"seed", "precision", "score"}) | own | {"data": tasks}
-
-    a, b = settings(ours), settings(theirs)
-    return sorted(key for key in a.keys() | b.keys() if a.get(key) != b.get(key))
-
-
-class _Planner:
-    def __init__(self, runtime: Runtime) -> None:
-        self.plan = Plan()
-        self.names: dict[str, str] = {}
+    def __init__(self, runtime: Runtime, dry_run: bool = False) -> None:
+        self.out, self._dry_run = runtime.out, dry_run
+        self.models: dict[str, PlannedModel] = {}
+        """Parents come before their children."""
+        self.wanted: dict[str, set[str]] = {}
+        """The models of the experiments that are to run, each with its evaluations."""
         self._fetching, self._looking = Preparer(runtime), Preparer(runtime, look_only=True)
 
-    def add(self, recipe: Recipe, runtime: Runtime, wanted: bool, dry_run: bool) -> None:
-        key = recipe.key
-        if key not in self.names:
-            stage = self._fetching.stage(recipe) if wanted and not dry_run else self._look(recipe, wanted)
-            name = self.names[key] = stage.name if stage else f"{recipe.role}-{recipe.method}-unprepared-{key[:8]}"
-            parent = self.names[recipe.parent.key] if recipe.parent else None
-            self.plan.stages.setdefault(name, Planned(name, parent, recipe, runtime, stage))
-        if wanted:
-            self.plan.wanted.add(self.names[key])
+    @property
+    def stages(self) -> dict[str, str | None]:
+        """The wanted stages, each with its parent."""
+        return {name: model.parent for name, model in self.models.items() if model.recipe and name in self.wanted}
 
-    def _look(self, recipe: Recipe, wanted: bool) -> Stage | None:
+    @property
+    def jobs(self) -> JobTree:
+        return JobTree(self.out, self.stages, self.wanted)
+
+    def add(self, experiment: Experiment, origin: str, wanted: bool = True) -> PlannedExperiment:
+        """An experiment that is not `wanted` fetches nothing, and only takes its place in tables."""
+        chain, asked = recipes(experiment, origin), few_shot_evaluations(experiment, origin)
+        preparer = self._fetching if wanted and not self._dry_run else self._looking
+
+        def attempt[T](prepare: Callable[..., T], *arguments: Any) -> T | None:
+            try:
+                return prepare(*arguments)
+            except UserError as error:
+                if preparer is self._fetching or (wanted and not isinstance(error, NotOnDisk)):
+                    raise
+                return None
+
+        def ask(
+            model: PlannedModel, prepared: PreparedModel | None, some: list[Evaluation], section: Evaluate | None
+        ) -> list[str]:
+            (task,) = named_tasks(experiment, [some[0].task], origin).values()
+            request = prepared and attempt(preparer.request, prepared, task, some, section)
+            found = request.evaluations if request else _placeholders(some, task, section)
+            model.evaluations |= found
+            if request:
+                model.requests.append(request)
+                zero_shot[request.data.name] = request.zero_shot
+            return list(found)
+
+        scored: dict[str, list[str]] = {}
+        zero_shot: dict[str, bool] = {}
+        steps: Sequence[ModelSettings] = chain or [experiment]
+        for settings in steps:
+            prepared = attempt(preparer.model, settings)
+            model = self._model(settings, prepared, next(reversed(scored), None), experiment)
+            tasks = scored_tasks(settings, experiment)
+            scored[model.name] = [name for task in tasks for name in ask(model, prepared, [own_head(task)], None)]
+            model.with_stage.update(scored[model.name])
+        few_shot = [name for some in asked for name in ask(model, prepared, some, experiment.evaluate)]
+        evaluations = scored | {model.name: list(dict.fromkeys(few_shot + scored[model.name]))}
+        if asked and not few_shot:
+            raise UserError(
+                f"{origin}: nothing can be evaluated. At 0 shots the model needs a head for a "
+                "task's labels, and above that a task needs a train split"
+            )
+        if wanted:
+            for name, names in evaluations.items():
+                self.wanted.setdefault(name, set()).update(names)
+        facts = recipe_facts(chain[-1]) if chain else _untrained_facts(experiment, origin)
+        if experiment.target in zero_shot:
+            facts = facts.model_copy(update={"zero_shot": zero_shot[experiment.target]})
+        return PlannedExperiment(evaluations, scored, facts)
+
+    def manifest(self, name: str, cells: list[CellRecord], runtime: Runtime, **shown: Any) -> Manifest:
+        """`shown` are the grid's own settings that the record keeps."""
+        models = self.models.values()
+        return Manifest(
+            out=self.out,
+            name=name,
+            cells=cells,
+            parents={model.name: model.parent for model in models if model.recipe},
+            evaluations={name: one for model in models for name, one in model.evaluations.items()},
+            wanted={model.name: list(model.evaluations) for model in models},
+            starting_models=sorted({model.folder.resolve() for model in models if model.folder}),
+            wandb=runtime.wandb.model_dump(),
+            **shown,
+        )
+
+    def _model(
+        self, settings: ModelSettings, prepared: PreparedModel | None, parent: str | None, experiment: Experiment
+    ) -> PlannedModel:
+        recipe = settings if isinstance(settings, Recipe) else None
+        if prepared:
+            name = prepared.stage.name if prepared.stage else UNTRAINED + prepared.pretrained.digest[:16]
+        elif recipe:
+            name = f"{recipe.label}-{recipe.method}-unprepared-{recipe.training_key[:8]}"
+        else:
+            name = f"{UNTRAINED}unprepared-{digest(settings.model)[:5]}"
+        if name not in self.models:
+            stage, folder = (prepared.stage, prepared.pretrained.folder) if prepared else (None, None)
+            self.models[name] = PlannedModel(name, parent, experiment.runtime(), recipe, stage, folder)
+        return self.models[name]
+
+
+def scored_tasks(settings: ModelSettings, experiment: Experiment) -> list[str]:
+    """The tasks that a stage, or else the untrained model, is scored on with its own heads."""
+    if isinstance(settings, Recipe):
+        return settings.scored_on
+    return sorted({*experiment.score, *filter(None, [experiment.target])})
+
+
+def few_shot_evaluations(experiment: Experiment, origin: str) -> list[list[Evaluation]]:
+    """What the `evaluate` section asks for, task by task. Its settings are checked."""
+    if experiment.evaluate is None:
+        return []
+    names = evaluated_tasks(experiment, origin)
+    tasks = named_tasks(experiment, names, origin)
+    asked = [asked_evaluations(name, task_kind(tasks[name].kind), experiment.evaluate) for name in names]
+    for way in {one.adapt for some in asked for one in some if one.shots}:
+        adaptation(way).settings(experiment.evaluate, experiment)
+    return asked
+
+
+def _placeholders(evaluations: list[Evaluation], task: Task, asked: Evaluate | None) -> dict[str, Evaluation]:
+    """Names for evaluations whose data or model is not on disk to look at."""
+    tuning = asked.finetune if asked else {}
+    return {
+        f"{one.task}-unprepared-{digest([one.model_dump(), task.model_dump_json(), one.shots and tuning])[:10]}": one
+        for one in evaluations
+        if (task.dev or task.test) and (task.train or not one.shots)
+    }
+
+
+def _untrained_facts(experiment: Experiment, origin: str) -> CellFacts:
+    facts = CellFacts(model=experiment.model, seed=experiment.seed, target=experiment.target)
+    if experiment.target is None:
+        return facts
+    (task,) = named_tasks(experiment, [experiment.target], origin).values()
+    return facts.model_copy(update={"kind": task.kind, "language": task.language})
+
+
+def cell_record(cell: Cell, seeds: Sequence[PlannedExperiment], unlike: Sequence[str] = ()) -> CellRecord:
+    return CellRecord(
+        labels=cell.labels,
+        models=list(dict.fromkeys(seed.last_model for seed in seeds)),
+        evaluations=seeds[0].evaluations[seeds[0].last_model],
+        facts=seeds[0].facts,
+        evaluates=cell.experiments[0].evaluate is not None,
+        baseline=cell.baseline,
+        published=cell.published,
+        citation=cell.citation,
+        unlike=list(unlike),
+    )
+
+
+def plan_grid(grid: Grid, cells: Sequence[Cell], chosen: Sequence[Cell], dry_run: bool) -> tuple[Plan, Manifest]:
+    """Check every cell's settings, and only then fetch and tokenise for the `chosen` ones."""
+    for cell in cells:
+        for experiment in cell.experiments:
+            recipes(experiment, f"{grid.name}, cell {cell.name}")
+            few_shot_evaluations(experiment, f"{grid.name}, cell {cell.name}")
+            experiment.with_ranks(experiment.parallel.ranks)
+            if experiment.out != grid.runtime.out:
+                raise UserError(f"{grid.name}: all cells of a grid must have the same `out`")
+    warn_of_idle_settings([experiment for cell in cells for experiment in cell.experiments])
+
+    plan, chosen_ids, planned = Plan(grid.runtime, dry_run), set(map(id, chosen)), {}
+    # Chosen cells go first, so that the others find the data that they share with them.
+    for cell in sorted(cells, key=lambda cell: id(cell) not in chosen_ids):
         try:
-            return self._looking.stage(recipe)
+            planned[id(cell)] = [plan.add(one, grid.name, id(cell) in chosen_ids) for one in cell.experiments]
         except UserError as error:
-            if wanted and not isinstance(error, NotOnDisk):
-                raise
-            return None
+            raise UserError(f"{error} (in {grid.name}, cell {cell.name})") from None
+    unlike = _unlike_published(grid)
+    records = [cell_record(cell, planned[id(cell)], unlike(cell)) for cell in cells]
+    shown = grid.settings.model_dump(include={"quoted", "quoted_by_type", "note", "keep_models"})
+    return plan, plan.manifest(grid.name, records, grid.runtime, **shown)
+
+
+def _unlike_published(grid: Grid) -> Callable[[Cell], list[str]]:
+    """Gives the settings in which a cell differs from the one that its published figure is for."""
+    reference = grid.settings.published_with
+    originals = load_grid(locate(reference, GRIDS, beside=GRIDS)).cells() if reference else []
+    by_figure = {cell.published_as: cell for cell in originals}
+
+    def unlike(cell: Cell) -> list[str]:
+        original = by_figure.get(cell.published_as)
+        chains = [recipes(one.experiments[0], grid.name) for one in (cell, original) if original and one]
+        return differences(chains[0][-1], chains[1][-1]) if chains and all(chains) else []
+
+    return unlike

@@ -1,144 +1,235 @@
-"""Fetching, tokenising and checking all that a stage needs, before any rank starts."""
+"""Fetching, tokenising and checking all that a stage or evaluation needs, before any rank starts."""
 
+import functools
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
-from metalearn.config.settings import ReadOptions, Lengths, Runtime, Task
-from metalearn.data import store
-from metalearn.data.examples import Examples, reasons_text
-from metalearn.data.sources import address, fetch
+import numpy as np
+
+from metalearn.config.settings import Evaluate, ModelSettings, Runtime, Task
+from metalearn.data.examples import reasons_text
+from metalearn.data.sources import fetch
+from metalearn.data.store import TokenStore
 from metalearn.errors import NotPrepared, UserError
-from metalearn.runs.leaks import Leaks
-from metalearn.training.recipe import Recipe
-from metalearn.training.stage import Embedder, Split, Stage
-from metalearn.files import digest, file_digest
+from metalearn.evaluation.adapt import adaptation
+from metalearn.evaluation.records import Evaluation
+from metalearn.evaluation.request import SCORED_SPLITS, TaskRequest, evaluation_name
+from metalearn.evaluation.support import SupportDraws
 from metalearn.methods import method_class
-from metalearn.model.pretrained import Pretrained, find_model, load_tokenizer
+from metalearn.model.description import ModelDescription
+from metalearn.model.pretrained import Pretrained, find_model
 from metalearn.paths import exists
-from metalearn.tasks import task_kind
-from metalearn.tasks.swaps import swapped_facts
+from metalearn.runs.folders import StageFolder
+from metalearn.runs.leaks import Leaks
+from metalearn.runs.migration import migrate, released_name
+from metalearn.tasks.prepared import TaskData, open_store
+from metalearn.tasks.tokenising import TaskTokeniser
+from metalearn.training.recipe import Recipe, check_kinds
+from metalearn.training.stage import HelperModel, Stage, stage_identity, stage_name
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class PreparedModel:
+    """A model that will be evaluated: that of a chain's last stage, or else the starting one."""
+
+    settings: ModelSettings
+    pretrained: Pretrained
+    description: ModelDescription
+    stage: Stage | None
+    training_rows: list[TokenStore]
+
+
 class Preparer:
-    """Looks at each model and each split once, however many recipes share it."""
+    """Looks at each model, task and stage once, however many experiments share it."""
 
     def __init__(self, runtime: Runtime, look_only: bool = False) -> None:
         """With `look_only`, what would be downloaded or tokenised raises NotPrepared instead."""
         self._runtime, self._look_only = runtime, look_only
-        self._models: dict[str, Pretrained] = {}
-        self._splits: dict[str, Split] = {}
+        self._tokeniser, self._leaks = TaskTokeniser(runtime, look_only), Leaks()
         self._stages: dict[str, Stage] = {}
-        self._leaks = Leaks()
+        self._warn = functools.cache(log.warning)
+        self._pretrained = functools.cache(
+            lambda name: find_model(name, runtime.cache, download=not look_only)
+        )
+        migrate(runtime.out)
 
     def stage(self, recipe: Recipe) -> Stage:
         if (key := recipe.key) not in self._stages:
             self._stages[key] = self._prepared(recipe)
         return self._stages[key]
 
+    def model(self, settings: ModelSettings) -> PreparedModel:
+        """The model that a recipe trains or, given plain settings, their `model` as it is."""
+        pretrained = self._pretrained(settings.model)
+        start = _describe_start(settings.model, pretrained)
+        stores = [seen.store for seen in start.history if seen.store and exists(seen.store)]
+        rows = list(map(open_store, stores))
+        if not isinstance(settings, Recipe):
+            return PreparedModel(settings, pretrained, start, None, rows)
+        stages = list(map(self.stage, settings.chain))
+        rows += [stage.store(task, "train") for stage in stages for task in stage.data.values()]
+        return PreparedModel(settings, pretrained, stages[-1].describe(), stages[-1], rows)
+
+    def request(
+        self,
+        model: PreparedModel,
+        task: Task,
+        evaluations: Sequence[Evaluation],
+        asked: Evaluate | None,
+    ) -> TaskRequest:
+        """Those of a task's evaluations that the model and the task's splits allow."""
+        name, common = evaluations[0].task, model.settings
+        few_shot = any(one.shots for one in evaluations)
+        splits = ("train", *SCORED_SPLITS) if few_shot else SCORED_SPLITS
+        data = self._tokeniser.task_data(name, task, splits, model.pretrained, common)
+        held_out = data.only("train").without_passages_of([data]).held_out
+        if model.stage and name in model.stage.recipe.chosen_on:
+            held_out = model.stage.data[name].only("dev").held_out | held_out
+        data = data.model_copy(update={"held_out": held_out})
+        evaluations = self._possible(evaluations, data, model, is_asked_for=asked is not None)
+        if most_shots := max((one.shots for one in evaluations), default=0):
+            SupportDraws(data).require(most_shots)
+        ways = {one.adapt for one in evaluations if one.shots}
+        settings = {way: adaptation(way).settings(asked, common) for way in ways if asked}
+        dev_rows = np.unique(data.store("dev").rows).tolist() if "dev" in held_out else None
+        all_rows = self._with_training_rows(data, task, model)
+        return TaskRequest(
+            data=data,
+            precision=common.precision,
+            lengths=common.lengths(),
+            evaluations={
+                evaluation_name(one, data, common.precision, settings.get(one.adapt, {}), dev_rows): one
+                for one in evaluations
+            },
+            settings=settings,
+            zero_shot=self._leaks.is_zero_shot(all_rows, model.description.history),
+            test_rows_in_training=self._leaks.test_rows_in_training(data, model.training_rows),
+        )
+
+    def _possible(
+        self, evaluations: Sequence[Evaluation], data: TaskData, model: PreparedModel, is_asked_for: bool
+    ) -> list[Evaluation]:
+        possible = list(evaluations)
+        if not data.only(*SCORED_SPLITS).splits:
+            if is_asked_for:
+                raise UserError(f"{data.name} has no dev or test split to evaluate on")
+            return []
+        if "train" not in data.splits and any(one.shots for one in possible):
+            self._warn(f"{data.name} has no train split to draw rows from, so it is evaluated at 0 shots only")
+            possible = [one for one in possible if not one.shots]
+        if not data.kind.choose_head(model.description.heads) and any(not one.shots for one in possible):
+            self._warn(f"A model that has no head for {data.name} gets no score on it at 0 shots")
+            possible = [one for one in possible if one.shots]
+        return possible
+
+    def _with_training_rows(self, data: TaskData, task: Task, model: PreparedModel) -> TaskData:
+        """`data` with its training split too, if that is on disk. It is never downloaded for this."""
+        if model.description.history:
+            with suppress(UserError):
+                for source in task.sources("train"):
+                    fetch(source, self._runtime, download=False)
+                splits = ("train", *SCORED_SPLITS)
+                return self._tokeniser.task_data(data.name, task, splits, model.pretrained, model.settings)
+        return data
+
     def _prepared(self, recipe: Recipe) -> Stage:
-        model, parent = self._model(recipe.model, recipe), self.stage(recipe.parent) if recipe.parent else None
+        model = self._pretrained(recipe.model)
+        parent = self.stage(recipe.parent) if recipe.parent else None
         _check_layers(recipe, model)
-        data: dict[str, dict[str, Split]] = {}
-        for name, split in recipe.splits:
-            data.setdefault(name, {})[split] = self._split(recipe, name, split, model)
+        whole = {
+            name: self._task(recipe, name, ("train", "dev") if name in recipe.chosen_on else ("train",), model)
+            for name in recipe.trained_on
+        }
+        tests = self._tests_with_passages(recipe, model) if _has_passages(whole) else []
+        data = {name: task.without_passages_of(tests) for name, task in whole.items()}
+        check_kinds(recipe, {name: task.kind for name, task in data.items()})
+        target, helper = self._target(recipe, model), self._helper(recipe)
+        start = parent.name if parent else model.digest
+        settings = recipe.method_settings().identity()
+        identity = stage_identity(recipe, settings, start, data, target, helper)
         stage = Stage(
+            name=stage_name(identity),
             recipe=recipe.without_credentials(),
             parent=parent.name if parent else None,
             pretrained=model.folder,
-            pretrained_digest=model.digest,
+            identity=identity,
             data=data,
-            embedder=self._embedder(recipe) if recipe.dreca else None,
+            earlier=parent.describe() if parent else _describe_start(recipe.model, model),
+            helper=helper,
+            target_data=target,
         )
         _check_sizes(stage)
-        leaks = {
-            "overlap": self._leaks.test_rows_in_training(stage, parent),
-            "seen": self._leaks.targets_in_training(stage, parent, partial(self._on_disk, recipe, model)),
-        }
-        return stage.model_copy(update=leaks)
+        name = released_name(self._runtime.out, stage, tests)
+        return stage.model_copy(update={"name": name}) if name else stage
 
-    def _on_disk(self, recipe: Recipe, model: Pretrained, task: str, split: str) -> Split | None:
-        """A split that the stage does not need, so that it is neither downloaded nor an error."""
-        with suppress(UserError):
-            if [fetch(source, self._runtime, download=False) for source in recipe.tasks[task].sources(split)]:
-                return self._split(recipe, task, split, model)
-        return None
+    def _task(self, recipe: Recipe, name: str, splits: Sequence[str], model: Pretrained) -> TaskData:
+        return self._tokeniser.task_data(name, recipe.tasks[name], splits, model, recipe)
 
-    def _embedder(self, recipe: Recipe) -> Embedder:
-        model = self._model(recipe.settings["dreca"]["model"] or recipe.model, recipe)
-        data = {name: self._split(recipe, name, "train", model) for name in recipe.settings["tasks"]}
-        return Embedder(pretrained=model.folder, digest=model.digest, data=data)
+    def _target(self, recipe: Recipe, model: Pretrained) -> TaskData | None:
+        if recipe.target is None:
+            return None
+        try:
+            return self._task(recipe, recipe.target, SCORED_SPLITS, model)
+        except NotPrepared:  # a dry run can name the stage without it
+            return TaskData(name=recipe.target, task=recipe.tasks[recipe.target], splits={})
 
-    def _model(self, name: str, recipe: Recipe) -> Pretrained:
-        if name not in self._models:
-            self._models[name] = find_model(name, self._runtime.cache, download=not self._look_only)
-        model = self._models[name]
-        for kind in recipe.kinds.values():
-            if model.max_length and 0 < model.max_length < (length := kind.max_length(recipe)):
-                raise UserError(f"{kind.length_setting} is {length}, but {name} takes {model.max_length} tokens")
-        return model
+    def _tests_with_passages(self, recipe: Recipe, model: Pretrained) -> list[TaskData]:
+        tests = []
+        for name in sorted({*recipe.scored_on, *recipe.evaluated_on}):
+            with suppress(NotPrepared):  # a dry run takes a new test set to hold nothing more out
+                tests.append(self._task(recipe, name, ("test",), model))
+        return [test for test in tests if test.splits and _has_passages({test.name: test})]
 
-    def _split(self, recipe: Recipe, name: str, split: str, model: Pretrained) -> Split:
-        task, lengths = recipe.tasks[name], Lengths(**recipe.model_dump(include=set(Lengths.model_fields)))
-        key = digest([task.model_dump_json(), split, model.tokenizer_digest, lengths.model_dump()])
-        if key not in self._splits:
-            self._splits[key] = self._tokenised(name, task, split, model, lengths)
-        return self._splits[key]
-
-    def _tokenised(self, name: str, task: Task, split: str, model: Pretrained, lengths: Lengths) -> Split:
-        kind, sources, cache = task_kind(task.kind), task.sources(split), self._runtime.cache
-        paths = [fetch(source, self._runtime, download=not self._look_only) for source in sources]
-        contents = [file_digest(path, cache) for path in paths]
-        layouts = [source.model_dump(mode="json", include=set(ReadOptions.model_fields)) for source in sources]
-        reading = [task.kind, kind.version, task.language, contents, layouts, *["swapped"] * _swaps(task, split)]
-        folder = cache / "tokens" / digest([store.FORMAT, reading, model.tokenizer_digest, lengths.model_dump()])[:24]
-        if not exists(folder):
-            if self._look_only:
-                raise NotPrepared(f"{name} {split} is not tokenised")
-            examples = read_split(task, split, paths)
-            skipped = f" (skipped: {reasons_text(examples.skipped)})" if examples.skipped else ""
-            if not examples:
-                raise UserError(f"{', '.join(map(str, paths))}: no usable rows for {name} {split}{skipped}")
-            log.info("Tokenising %s %s: %s rows%s", name, split, f"{len(examples):,}", skipped)
-            tokenizer = load_tokenizer(model.folder, model.tokenizer_digest)
-            store.write_store(folder, kind.encode(examples.usable, tokenizer, lengths, task.language), examples.skipped)
-        files = [
-            {"source": address(source), "sha256": sha, "path": str(path)}
-            for source, sha, path in zip(sources, contents, paths, strict=True)
-        ]
-        return Split(store=folder, digest=store.store_facts(folder)["digest"], files=files)
+    def _helper(self, recipe: Recipe) -> HelperModel | None:
+        if (source := recipe.task_source()) is None:
+            return None
+        model = self._pretrained(recipe.settings[source.setting]["model"] or recipe.model)
+        data = {name: self._task(recipe, name, ("train",), model) for name in recipe.settings["tasks"]}
+        return HelperModel(setting=source.setting, folder=model.folder, digest=model.digest, data=data)
 
 
-def read_split(task: Task, split: str, paths: list[Path]) -> Examples:
-    examples = Examples()
-    for source, path in zip(task.sources(split), paths, strict=True):
-        examples.extend(task_kind(task.kind).read(path, source, task.language))
-    if _swaps(task, split):
-        examples.extend(list(swapped_facts(examples.usable)))
-    return examples
+def _describe_start(name: str, model: Pretrained) -> ModelDescription:
+    """A model that still lies in its stage's folder knows where its training rows are."""
+    description, place = model.description, model.folder.resolve()
+    if description.base_model is None:
+        base = Path(name).name if Path(name).is_absolute() else name.partition("@")[0]
+        description = description.model_copy(update={"base_model": base, "base_revision": model.revision})
+    folder = StageFolder(place.parent.parent, place.parent.name)
+    if place == folder.model and folder.done and exists(folder.path / "stage.json"):
+        known = folder.stage().describe()
+        return known.model_copy(update={"heads": description.heads})
+    return description
 
 
-def _swaps(task: Task, split: str) -> bool:
-    return task.swap_facts and split == "train"
+def _has_passages(tasks: dict[str, TaskData]) -> bool:
+    splits = (split for task in tasks.values() for split in task.splits.values())
+    return any(open_store(split.store).passages is not None for split in splits)
 
 
 def _check_layers(recipe: Recipe, model: Pretrained) -> None:
-    frozen = recipe.settings.get("frozen_layers", 0)
+    frozen = recipe.settings["frozen_layers"] or 0
     if model.layers is not None and frozen > model.layers:
-        raise UserError(f"{recipe.role}.frozen_layers is {frozen}, but {recipe.model} has {model.layers} layers")
+        raise UserError(
+            f"{recipe.label}.frozen_layers is {frozen}, "
+            f"but {recipe.model} has {model.layers} layers"
+        )
 
 
 def _check_sizes(stage: Stage) -> None:
-    recipe = stage.recipe
-    for name, split in recipe.splits:
-        if not len(stage.store(name, split)):
-            raise UserError(f"{name} has no {split} rows left: {reasons_text(stage.left_out(name, split))}")
-    sizes = {name: recipe.kinds[name].class_sizes(stage.store(name, "train").classes) for name in recipe.trained_on}
-    if wanted := recipe.settings["examples_per_class"]:
-        for label, count in sizes[str(recipe.target)].items():
+    recipe, sizes = stage.recipe, {}
+    for name, task in stage.data.items():
+        for split in task.splits:
+            if not len(task.store(split)):
+                raise UserError(f"{name} has no {split} rows left: {reasons_text(task.left_out(split))}")
+        sizes[name] = task.kind.class_sizes(stage.store(task, "train").classes)
+    if recipe.few_shot_task:
+        wanted = recipe.settings["examples_per_class"]
+        for label, count in sizes[recipe.few_shot_task].items():
             if count < wanted:
                 raise UserError(f"examples_per_class is {wanted}, but {recipe.target} has {count} of {label}")
     method_class(recipe.method).check_sizes(recipe.method_settings(), sizes)

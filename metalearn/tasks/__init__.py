@@ -1,8 +1,10 @@
-"""Task kinds. Each owns its reader, features, loss, decoding and metric."""
+"""Task kinds. Each owns its reader, features, head, loss, decoding and metrics."""
 
 import itertools
 import pkgutil
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from metalearn.config.documents import Document, validate
@@ -10,45 +12,57 @@ from metalearn.config.settings import Task
 from metalearn.data.text import Lines
 from metalearn.errors import UserError, suggestion
 from metalearn.tasks.base import TaskKind
+from metalearn.tasks.classification import Classification, plain
+from metalearn.tasks.nli import LABEL_OF, NLI
 
 # Import paths rather than classes, so that other ranks can find a user's kind too.
 KINDS = {
+    "classification": "metalearn.tasks.classification:Classification",
     "nli": "metalearn.tasks.nli:NLI",
     "qa": "metalearn.tasks.qa.kind:QA",
     "drop": "metalearn.tasks.drop.number_aware:NumberAwareDrop",
     "drop-span": "metalearn.tasks.drop.span_only:SpanOnlyDrop",
 }
 _KEYS_OF_KINDS = {"drop": "qa_pairs", "qa": "paragraphs|qas|answers"}
+_ROWS_TO_LOOK_AT = 50
 
 
 def register_task_kind(kind: type[TaskKind]) -> None:
-    """Make `kind: NAME` valid. To run on several ranks, the class must be in a module that they can import."""
+    """Make `kind: NAME` valid. Other ranks must be able to import the class's module."""
     KINDS[kind.name] = f"{kind.__module__}:{kind.__qualname__}"
 
 
-def task_kind(name: str) -> TaskKind:
+def task_kind(name: str, labels: Sequence[str] = ()) -> TaskKind:
+    """The kind with this name, for a task with these labels or else with the kind's own."""
     if name not in KINDS:
         raise UserError(f"unknown task kind '{name}', {suggestion(name, KINDS)}")
-    return pkgutil.resolve_name(KINDS[name])()
+    kind: TaskKind = pkgutil.resolve_name(KINDS[name])()
+    return kind.with_labels(labels)
 
 
-def kind_of_file(path: Path) -> str:
-    """For commands that are given a bare file: drop or qa if it is JSON with their keys near its top, and else nli."""
-    if path.suffix.lower() in (".parquet", ".pq"):
-        return "nli"
-    top = "".join(itertools.islice(Lines(path), 50))
-    return next(
-        (
-            kind
-            for kind, keys in _KEYS_OF_KINDS.items()
-            if re.search(rf'(?<!\\)"({keys})"\s*:', top)
-        ),
-        "nli",
-    )
+def task_for_file(path: Path, settings: Document) -> tuple[Task, TaskKind]:
+    """How to read a bare file: a task with `settings`, and its kind with the file's labels."""
+    task = validate(Task, {key: value for key, value in settings.items() if value}, str(path))
+    if not settings.get("kind"):
+        task = task.model_copy(update={"kind": _kind_of_file(path, task)})
+    kind = task_kind(task.kind)
+    return task, kind.with_labels(kind.find_labels([(path, task)], task.language))
 
 
-def task_for_file(path: Path, settings: Document) -> Task:
-    """How to read a bare file: a task's `settings`, with the kind found if it is not given."""
-    return validate(
-        Task, {"kind": settings.get("kind") or kind_of_file(path)} | settings, str(path)
-    )
+def _kind_of_file(path: Path, task: Task) -> str:
+    """By its keys, columns and labels. A file that fits no kind is taken for NLI."""
+    if path.suffix.lower() not in (".parquet", ".pq"):
+        top = "".join(itertools.islice(Lines(path), _ROWS_TO_LOOK_AT))
+        for kind, keys in _KEYS_OF_KINDS.items():
+            if re.search(rf'(?<!\\)"({keys})"\s*:', top):
+                return kind
+    with suppress(UserError):
+        names = NLI().label_names([(path, task)], task.language)
+        labels = set(map(plain, itertools.islice(names, _ROWS_TO_LOOK_AT)))
+        # Pairs with integers are most often NLI whose labels have yet to be named.
+        if labels & LABEL_OF.keys() or all(label.removeprefix("-").isdecimal() for label in labels):
+            return "nli"
+    with suppress(UserError):
+        if next(Classification().label_names([(path, task)], task.language), None):
+            return "classification"
+    return "classification" if task.columns.keys() & set(Classification.text_fields) else "nli"

@@ -1,9 +1,12 @@
+"""What every kind of task provides."""
+
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 lazy from torch import Tensor
@@ -12,20 +15,28 @@ from metalearn.config.settings import Lengths, ReadOptions
 from metalearn.data.examples import Example
 from metalearn.data.holdout import example_key
 from metalearn.data.store import Encoded, TokenStore
+from metalearn.errors import UserError
+from metalearn.model.description import Head
 
 _CHUNK = 4096
+Files = Sequence[tuple[Path, ReadOptions]]
 
 
 class TaskKind(ABC):
+    """A kind of task: its reader, features, head, loss, decoding and metrics.
+
+    An instance stands for one label set. A subclass must be constructible with no arguments.
+    """
+
     name: str
     version: int
-    """Raised whenever the same file would give other examples, so that no cache outlives the change."""
+    """Raise it whenever the same file would give other examples, so that caches are not reused."""
     labels: tuple[str, ...] = ()
     """The classes that episodes are drawn from, if it has any."""
     classes: tuple[str, ...] = ()
-    """All that `gold_class` can give."""
+    """All that `gold_class` can give, for a kind with no labels."""
     head: str
-    """The network's head that it trains: `classifier`, `span` or `reasoning`."""
+    """The type of head that it trains: `classifier`, `span` or `reasoning`."""
     length_setting = "max_length"
     has_passages = False
     """Whether a source can take a range of its file's passages."""
@@ -41,7 +52,8 @@ class TaskKind(ABC):
     @abstractmethod
     def _encode(
         self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths, language: str | None
-    ) -> Encoded: ...
+    ) -> Encoded:
+        """The tokens and targets of some thousands of examples."""
 
     @abstractmethod
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
@@ -64,6 +76,30 @@ class TaskKind(ABC):
     @abstractmethod
     def judge(self, prediction: Any, gold: Any, language: str | None) -> dict[str, float]:
         """Each metric for one example, from 0 to 1. A prediction of None is missing, and wrong."""
+
+    def find_labels(self, files: Files, language: str | None) -> tuple[str, ...]:
+        """The labels of a task with these files, or () if they are the kind's own."""
+        return ()
+
+    def with_labels(self, labels: Sequence[str]) -> Self:
+        """This kind for a task with the labels that `find_labels` gave."""
+        if not labels:
+            return self
+        kind = type(self)()
+        kind.labels = tuple(labels)
+        return kind
+
+    @functools.cached_property
+    def own_head(self) -> Head:
+        return Head(type=self.head, labels=self.labels if self.head == "classifier" else ())
+
+    @functools.cached_property
+    def head_name(self) -> str:
+        return self.own_head.name
+
+    def choose_head(self, heads: Sequence[Head]) -> Head | None:
+        """The one of a model's heads that can answer this task, if any."""
+        return next((head for head in heads if head.name == self.head_name), None)
 
     def gold_class(self, example: Example) -> str:
         """What `data check` counts the example as."""
@@ -106,6 +142,20 @@ class TaskKind(ABC):
         }
 
     def class_sizes(self, classes: np.ndarray) -> dict[str, int]:
-        """The number of sequences with each label. A kind with no labels has one class, named after it."""
+        """The number of sequences with each label. A kind with no labels has a single class."""
         names = self.labels or (self.name,)
         return dict(zip(names, np.bincount(classes, minlength=len(names)).tolist(), strict=True))
+
+    def outputs_of_head(self, logits: np.ndarray, head: Head) -> np.ndarray:
+        """The logits of a label head from `choose_head`, as one column for each of our labels."""
+        theirs = [label.casefold() for label in head.labels]
+        return logits[:, [theirs.index(label.casefold()) for label in self.labels]]
+
+
+def require_labels(kinds: Mapping[str, TaskKind], needed_by: str) -> None:
+    """Raise a UserError unless every task has labels."""
+    for task, kind in kinds.items():
+        if not kind.labels:
+            raise UserError(
+                f"{needed_by} needs classes, and {task} is a {kind.name} task, which has none"
+            )

@@ -8,7 +8,7 @@ from typing import Any
 
 from metalearn.data.text import Lines
 from metalearn.errors import UserError
-from metalearn.tasks import task_for_file, task_kind
+from metalearn.tasks import task_for_file
 from metalearn.tasks.base import TaskKind
 
 log = logging.getLogger(__name__)
@@ -19,22 +19,17 @@ Key = tuple[str, str]
 def score(
     gold: str | Path, predictions: str | Path | Iterable[dict[str, Any]], **reading: Any
 ) -> dict[str, Any]:
-    """`n` and the metrics in percent. A row with no prediction is wrong, and is counted in `missing`.
+    """`n` and the metrics in percent. A row with no prediction is wrong, and counts as `missing`.
 
-    `predictions` are records as `predict` gives them, a file of those, or for QA and DROP a JSON map from id to answer.
-    `reading` takes a task's kind, language, columns, labels and quoting.
+    `predictions` are records as `predict` gives them, a file of those, or for QA and DROP a JSON
+    map from id to answer. `reading` takes a task's kind, language, columns, labels and quoting.
     """
-    gold, origin = (
-        Path(gold),
-        str(predictions) if isinstance(predictions, str | Path) else "predictions",
-    )
-    task = task_for_file(gold, reading)
-    kind, counts = task_kind(task.kind), Counter[str]()
-    records = (
-        _records(Path(predictions))
-        if isinstance(predictions, str | Path)
-        else enumerate(predictions, start=1)
-    )
+    gold, counts = Path(gold), Counter[str]()
+    task, kind = task_for_file(gold, reading)
+    if isinstance(predictions, str | Path):
+        origin, records = str(predictions), _records(Path(predictions))
+    else:
+        origin, records = "predictions", enumerate(predictions, start=1)
     predicted = _by_key(records, origin, kind)
     unused = set(predicted)
 
@@ -43,8 +38,10 @@ def score(
             keys = [("row", str(row)), ("id", (example.notes or {}).get("id", ""))]
             unused.difference_update(keys)
             found = next((predicted[key] for key in keys if key in predicted), None)
-            counts.update(skipped=bool(example.skip), missing=not example.skip and found is None)
-            if not example.skip:
+            if example.skip:
+                counts["skipped"] += 1
+            else:
+                counts["missing"] += found is None
                 yield {"prediction": found, "gold": kind.stated_gold(example)}
 
     scores = kind.scores(pairs(), task.language)
@@ -54,9 +51,8 @@ def score(
         stray = f"{origin} has {len(unused):,} prediction(s) that {gold} has no row for, like {' '.join(min(unused))}"
         if any(key == "row" for key, _ in unused):
             raise UserError(stray)
-        log.warning(
-            "%s", stray
-        )  # ids tell which belong together, so a gold file may be part of a larger set
+        # ids tell which belong together, so a gold file may be part of a larger set.
+        log.warning("%s", stray)
     return {**scores, "missing": counts["missing"], "skipped": counts["skipped"]}
 
 

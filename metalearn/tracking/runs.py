@@ -8,40 +8,43 @@ import sys
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
+
+from pydantic import Field
 
 from metalearn.config.documents import PACKAGE
 from metalearn.config.settings import Runtime
 from metalearn.errors import Interrupted
-from metalearn.files import read_versioned, write_json
+from metalearn.files import read_versioned
 from metalearn.paths import exists
+from metalearn.records import StoredRecord
 from metalearn.runs.folders import StageFolder
 from metalearn.runs.manifest import Manifest
-lazy from metalearn.training.stage import Stage
+lazy from metalearn.runs.execute import Work
+lazy from metalearn.runs.facts import recipe_facts
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
 TRIAL_VARIABLES = ("WANDB_RUN_ID", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH", "WANDB_SERVICE")
 _SECONDS_TO_FINISH = 60
 
 
-@dataclass(frozen=True)
-class TrackedRun:
-    """What a W&B run shows. It is kept in out/wandb/KEY, so that the run can be made again from the disk."""
+class TrackedRun(StoredRecord):
+    """What a W&B run shows. It is kept in out/wandb/KEY, so that the run can be made again."""
 
-    out: Path
-    key: str
+    FORMAT = 1
+
+    out: Path = Field(exclude=True)
+    key: str = Field(exclude=True)
     id: str
     name: str
     kind: str
-    """train, finetune, trial or summary."""
+    """The stage's section, `trial` or `summary`."""
     group: str | None
     wandb: dict[str, Any]
-    config: dict[str, Any] = field(default_factory=dict)
-    stages: list[str] = field(default_factory=list)
+    config: dict[str, Any] = {}
+    stages: list[str] = []
 
     @property
     def folder(self) -> Path:
@@ -53,70 +56,62 @@ class TrackedRun:
         return self.folder / "synced"
 
     def save(self) -> None:
-        record = {key: value for key, value in asdict(self).items() if key not in ("out", "key")}
-        write_json(self.folder / "run.json", {"format": FORMAT, **record})
+        self.write(self.folder / "run.json")
         self.synced.unlink(missing_ok=True)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        record = read_versioned(folder / "run.json", FORMAT)
-        del record["format"]
-        return cls(folder.parent.parent, folder.name, **record)
+        record = read_versioned(folder / "run.json", cls.FORMAT)
+        return cls.model_validate(record | {"out": folder.parent.parent, "key": folder.name})
 
 
 def in_sweep() -> bool:
     return bool(os.environ.get("WANDB_SWEEP_ID") and os.environ.get("WANDB_RUN_ID"))
 
 
-def tracked_stage(
-    stage: Stage, runtime: Runtime, group: str | None
-) -> AbstractContextManager[None]:
-    if runtime.wandb.mode == "disabled":
+def tracked_stage(work: Work, runtime: Runtime, group: str | None) -> AbstractContextManager[None]:
+    if runtime.wandb.mode == "disabled" or work.stage is None:
         return nullcontext()
-    out, name = runtime.out, stage.name
-    run_id = _run_id(out, name, carry_on=exists(StageFolder(out, name).partial))
-    return _tracked(
-        TrackedRun(
-            out,
-            name,
-            run_id,
-            name,
-            stage.recipe.role,
-            group,
-            runtime.wandb.model_dump(),
-            _config(stage),
-            [name],
-        )
-    )
-
-
-def tracked_trial(stages: Sequence[Stage], runtime: Runtime) -> AbstractContextManager[None]:
-    run_id, names = os.environ["WANDB_RUN_ID"], [stage.name for stage in stages]
-    settings, sweep = runtime.wandb.model_dump(), os.environ["WANDB_SWEEP_ID"]
+    out, name = runtime.out, work.model
     run = TrackedRun(
-        runtime.out,
-        f"trial-{run_id}",
-        run_id,
-        names[-1],
-        "trial",
-        sweep,
-        settings,
-        _config(stages[-1]),
-        names,
+        out=out,
+        key=name,
+        id=_run_id(out, name, carry_on=exists(StageFolder(out, name).partial)),
+        name=name,
+        kind=work.stage.recipe.label,
+        group=group,
+        wandb=runtime.wandb.model_dump(),
+        config=_config(work),
+        stages=[name],
+    )
+    return _tracked(run)
+
+
+def tracked_trial(stages: Sequence[Work], runtime: Runtime) -> AbstractContextManager[None]:
+    run = TrackedRun(
+        out=runtime.out,
+        key=f"trial-{os.environ['WANDB_RUN_ID']}",
+        id=os.environ["WANDB_RUN_ID"],
+        name=stages[-1].model,
+        kind="trial",
+        group=os.environ["WANDB_SWEEP_ID"],
+        wandb=runtime.wandb.model_dump(),
+        config=_config(stages[-1]),
+        stages=[work.model for work in stages],
     )
     return nullcontext() if runtime.wandb.mode == "disabled" else _tracked(run)
 
 
 def summary_run(manifest: Manifest) -> TrackedRun:
-    key, name = f"summary-{manifest.name}", manifest.name
+    key = f"summary-{manifest.name}"
     return TrackedRun(
-        manifest.out,
-        key,
-        _run_id(manifest.out, key, carry_on=True),
-        f"{name} summary",
-        "summary",
-        name,
-        manifest.wandb,
+        out=manifest.out,
+        key=key,
+        id=_run_id(manifest.out, key, carry_on=True),
+        name=f"{manifest.name} summary",
+        kind="summary",
+        group=manifest.name,
+        wandb=manifest.wandb,
     )
 
 
@@ -136,15 +131,19 @@ def _run_id(out: Path, key: str, carry_on: bool) -> str:
     )
 
 
-def _config(stage: Stage) -> dict[str, Any]:
+def _config(work: Work) -> dict[str, Any]:
     """Settings and names alone: no example's text, and no data file's path or address."""
-    recipe = stage.recipe
-    stages = {one.role: one.settings for one in filter(None, [recipe.parent, recipe])}
+    assert work.stage
+    recipe = work.stage.recipe
+    facts = recipe_facts(recipe).model_dump()
+    for request in work.requests:
+        if request.data.name == recipe.target:
+            facts["zero_shot"] = request.zero_shot
     common = recipe.model_dump(
         mode="json", include={"precision", "dropout", "max_length", "max_rows"}
     )
-    facts = recipe.facts | {"zero_shot": stage.is_zero_shot(recipe.target)}
-    return {**facts, **common, "settings": stages, "stage": stage.name, "parent": stage.parent}
+    names = {"stage": work.model, "parent": work.stage.parent}
+    return facts | common | names | {"settings": {one.label: one.settings for one in recipe.chain}}
 
 
 @contextmanager

@@ -13,13 +13,16 @@ import wandb
 from metalearn.errors import UserError, describe
 from metalearn.files import remove
 from metalearn.paths import exists, matching
-from metalearn.report.tables import CellResult, cell_results, record_rows
+from metalearn.report.shots import shot_records, shot_tables
+from metalearn.report.tables import record_rows
 from metalearn.runs.folders import StageFolder
 from metalearn.runs.locks import is_held
 from metalearn.runs.manifest import Manifest
+from metalearn.runs.results import CellResult, cell_results
 from metalearn.tracking.follow import MetricsReader
 from metalearn.tracking.runs import TrackedRun, summary_run
 lazy from metalearn.report.heatmaps import heat_maps
+lazy from metalearn.report.shot_figures import shot_heat_maps
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +47,8 @@ def logged_in() -> bool:
 
 
 class Upload:
+    """One open W&B run, which is fed from the disk."""
+
     def __init__(
         self, run: TrackedRun, online: bool, seconds_to_upload: float = _SECONDS_TO_UPLOAD
     ) -> None:
@@ -140,38 +145,44 @@ class Upload:
         shown = ("dev",) if self._run.kind == "trial" else ("dev", "test")
         scores = {
             f"{split}/{task}/{metric}": value
-            for task, splits in result["scores"].items()
+            for task, splits in result.scores.items()
             for split, figures in splits.items()
             for metric, value in _flat(figures)
             if split in shown
         }
-        if result["dev_score"] is not None:
-            scores["dev_score"] = result["dev_score"]
+        if result.dev_score is not None:
+            scores["dev_score"] = result.dev_score
         self._log(scores, sum(reader.last_step for reader in self._readers) + 1)
         self._wandb.summary.update(scores)
 
     def _log_grid(self, results: list[CellResult]) -> None:
-        summary: dict[str, Any] = {
-            "cells_done": sum(r.seeds == len(r.cell.stages) > 0 for r in results)
-        }
+        summary: dict[str, Any] = {"cells_done": sum(result.is_finished for result in results)}
+        images = {}
         for split in ("dev", "test"):
+            spreads = {result.cell.name: getattr(result, split) for result in results}
             summary |= {
-                f"{split}/{r.cell.name}": getattr(r, split)
-                for r in results
-                if getattr(r, split) is not None
+                f"{split}/{cell}": spread.mean for cell, spread in spreads.items() if spread
             }
-            if png := heat_maps(results, split):
-                image = self._run.folder / f"{split}.png"
-                image.write_bytes(png)
-                summary[f"{split}_by_shot_and_languages"] = wandb.Image(str(image))
+            images[f"{split}_by_shot_and_languages"] = heat_maps(results, split)
+        tables = {"cells": record_rows(results)}
+        if by_shot := shot_tables(results):
+            tables["language_by_shot"] = shot_records(by_shot)
+            images["language_by_shot_heat_map"] = shot_heat_maps(by_shot)
+            for table in by_shot:
+                summary |= {
+                    f"mean/{table.title}/{shots} shots": one.mean
+                    for shots, one in table.means().items()
+                }
+        for name, png in images.items():
+            if png:
+                (path := self._run.folder / f"{name}.png").write_bytes(png)
+                summary[name] = wandb.Image(str(path))
         self._wandb.log(summary)
-        header, rows = record_rows(results)
         try:
-            self._wandb.log({"cells": wandb.Table(columns=list[str | int](header), data=rows)})
-        except (
-            Exception
-        ) as error:  # a table is an artifact, which a server may not store; the figures are above
-            log.warning("W&B did not take the table of cells (%s)", describe(error))
+            for name, (header, rows) in tables.items():
+                self._wandb.log({name: wandb.Table(columns=list[str | int](header), data=rows)})
+        except Exception as error:  # a table is an artifact, which a server may not store
+            log.warning("W&B did not take a table (%s)", describe(error))
 
 
 def sync(out: Path) -> list[str]:

@@ -9,11 +9,14 @@ from typing import Any
 import torch
 
 from metalearn.config.settings import Runtime
+from metalearn.data.corpus import Corpus
 from metalearn.engine.scoring import Scorer
 from metalearn.engine.signals import StopRequest
-from metalearn.engine.world import World
+from metalearn.engine.world import World, resolve_precision
 from metalearn.errors import Interrupted
-from metalearn.training.assemble import assemble, starting_network
+from metalearn.model.loading import load_model
+from metalearn.model.network import Network
+from metalearn.training.assemble import assemble
 from metalearn.training.stage import Stage
 
 
@@ -28,14 +31,15 @@ def time_training(
 
 def time_scoring(stage: Stage, runtime: Runtime, world: World, stop: StopRequest) -> dict[str, Any]:
     """A step scores the target's test rows, as each scoring on dev does."""
-    network, scorer = starting_network(stage, runtime, world)
-    model, corpus = scorer.of(network.weights()), stage.corpus([str(stage.recipe.target)], "test")
+    assert stage.target_data
+    network = Network(load_model(stage.pretrained, stage.heads), stage.heads)
+    network.backbone.kernels = runtime.kernels
+    scorer = Scorer(network, world, resolve_precision(stage.recipe.precision, world))
+    model, kind = scorer.of(network.weights()), stage.target_data.kind
+    corpus = Corpus({"test": stage.target_data.store("test")})
 
     def step(_: int) -> dict[str, float]:
-        return {
-            "pairs": len(model.outputs(corpus, stage.recipe.kind)),
-            "tokens": int(corpus.lengths.sum()),
-        }
+        return {"pairs": len(model.outputs(corpus, kind)), "tokens": int(corpus.lengths.sum())}
 
     return _timed(step, stage.recipe.settings["steps"], scorer, stop)
 

@@ -1,6 +1,5 @@
 """The record of what made a stage: its settings, and each start's software and hardware."""
 
-import json
 import os
 import platform
 from datetime import UTC, datetime
@@ -10,70 +9,90 @@ from typing import Any
 import torch
 
 from metalearn.config.documents import to_yaml
-from metalearn.files import write_json, write_text
+from metalearn.config.settings import ModelSettings
+from metalearn.files import write_text
 from metalearn.paths import exists
-from metalearn.runs.folders import FORMAT
+from metalearn.records import Record, StoredRecord
+from metalearn.tasks.prepared import DataFile
 from metalearn.training.assemble import Training
-from metalearn.training.recipe import COMMON_SETTINGS, Recipe
+from metalearn.training.recipe import Recipe
 from metalearn.training.software import commit, versions
 from metalearn.training.stage import Stage
 
 
+class Start(Record):
+    """One start or resumption of a stage."""
+
+    time: str
+    step: int
+    versions: dict[str, str | None]
+    commit: str | None
+    host: str
+    device: str
+    threads: int
+    precision: str
+    groups: int
+    shards: int
+    engine: str
+    kernels: str
+    slurm_job: str | None
+
+
+class Provenance(StoredRecord):
+    """What provenance.json holds."""
+
+    FORMAT = 1
+
+    steps: int
+    identity: dict[str, Any]
+    files: dict[str, dict[str, list[DataFile]]]
+    """By task and split."""
+    starts: list[Start]
+
+
 def record_start(stage: Stage, training: Training, first_step: int, folder: Path) -> None:
+    """Write the stage's config.yaml and stage.json, and add this start to its provenance."""
     write_text(folder / "config.yaml", to_yaml(experiment_document(stage.recipe)))
-    write_json(folder / "stage.json", {"format": FORMAT, "stage": stage.model_dump(mode="json")})
-    path = folder / "provenance.json"
-    earlier = json.loads(path.read_bytes())["starts"] if exists(path) else []
-    mesh = training.method.engine.mesh
-    start = {
-        "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "step": first_step,
-        "versions": versions(),
-        "commit": commit(),
-        "host": platform.node(),
-        "device": mesh.world.device_name,
-        "threads": torch.get_num_threads(),
-        "precision": str(training.dtype).removeprefix("torch."),
-        "groups": mesh.groups,
-        "shards": mesh.shards,
-        "engine": type(training.method.engine).__name__,
-        "kernels": training.method.engine.network.kernels,
-        "slurm_job": os.environ.get("SLURM_JOB_ID"),
-    }
-    files = {
-        task: {name: split.files for name, split in splits.items()}
-        for task, splits in stage.data.items()
-    }
-    write_json(
-        path,
-        {
-            "format": FORMAT,
-            "steps": training.method.steps,
-            "identity": stage.identity,
-            "files": files,
-            "starts": [*earlier, start],
-        },
+    stage.write(folder / "stage.json")
+    engine, path = training.method.engine, folder / "provenance.json"
+    start = Start(
+        time=datetime.now(UTC).isoformat(timespec="seconds"),
+        step=first_step,
+        versions=versions(),
+        commit=commit(),
+        host=platform.node(),
+        device=engine.mesh.world.device_name,
+        threads=torch.get_num_threads(),
+        precision=str(training.scorer.dtype).removeprefix("torch."),
+        groups=engine.mesh.groups,
+        shards=engine.mesh.shards,
+        engine=type(engine).__name__,
+        kernels=engine.network.backbone.kernels,
+        slurm_job=os.environ.get("SLURM_JOB_ID"),
     )
+    files: dict[str, dict[str, list[DataFile]]] = {}
+    for task in filter(None, [stage.target_data, *stage.data.values()]):
+        files.setdefault(task.name, {}).update(
+            {name: one.files for name, one in task.splits.items()}
+        )
+    earlier = Provenance.read(path).starts if exists(path) else []
+    Provenance(
+        steps=training.method.steps, identity=stage.identity, files=files, starts=[*earlier, start]
+    ).write(path)
 
 
 def experiment_document(recipe: Recipe) -> dict[str, Any]:
     """An experiment file that gives this stage again."""
-    stages = list(filter(None, [recipe.parent, recipe]))
-    target, score = recipe.target or stages[0].target, set(recipe.score) & set(stages[0].score)
-    document = recipe.model_dump(mode="json", include=COMMON_SETTINGS) | {
-        "target": target,
-        "score": sorted(score),
-    }
-    tasks = {name: task for stage in stages for name, task in stage.tasks.items()}
+    document = recipe.model_dump(mode="json", include={*ModelSettings.model_fields, "target"})
+    tasks = {name: task for stage in recipe.chain for name, task in stage.tasks.items()}
     document["tasks"] = {
         name: task.model_dump(mode="json", exclude_defaults=True) for name, task in tasks.items()
     }
-    for stage in stages:
-        # A stage that several targets share has them all in its own `score`.
-        own = [
-            task
-            for task in stage.score
-            if task not in score or (task == target and not stage.target)
-        ]
-        document[stage.role] = stage.settings | {"score": own}
-    return document
+    if recipe.evaluated_on:  # their test passages are held out of training
+        document["evaluate"] = {"tasks": recipe.evaluated_on}
+    sections: dict[str, list[dict[str, Any]]] = {}
+    for stage in recipe.chain:
+        sections.setdefault(stage.label, []).append(stage.settings | {"score": stage.scored_on})
+    return document | {
+        label: stages if len(stages) > 1 else stages[0] for label, stages in sections.items()
+    }

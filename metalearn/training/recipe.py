@@ -1,13 +1,15 @@
-"""An experiment's stages as its settings alone define them, before any data or model is touched."""
+"""An experiment's stages as its settings alone define them, before any file is touched."""
 
 import logging
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from metalearn.config.documents import validate
 from metalearn.config.experiment import known_tasks
-from metalearn.config.settings import SPLITS, Experiment, Lengths, MaxRows, StageSettings, Task
+from metalearn.config.settings import SPLITS, Experiment, ModelSettings, StageSettings, Task
+from metalearn.config.stages import StageSection, stage_sections
 from metalearn.data.sources import without_credentials
+from metalearn.engine.task_source import TaskSource
 from metalearn.errors import UserError, suggestion
 from metalearn.files import digest
 from metalearn.methods import METHODS, method_class
@@ -16,239 +18,185 @@ from metalearn.tasks.base import TaskKind
 
 log = logging.getLogger(__name__)
 
-Role = Literal["train", "finetune"]
-COMMON_SETTINGS = {
-    "model",
-    "seed",
-    "precision",
-    "dropout",
-    "max_rows",
-    "target",
-    "score",
-    *Lengths.model_fields,
-}
-_DEFAULT_EPOCHS: dict[Role, float] = {"train": 2, "finetune": 5}
 
+class Recipe(ModelSettings):
+    """One stage's settings, checked and complete."""
 
-class Recipe(Lengths):
-    role: Role
+    label: str
+    """The section that it was written in, which its name begins with."""
+    for_target: bool
+    """Whether it is the stage that adapts the model to the target."""
     parent: Recipe | None
-    model: str
-    seed: int
-    precision: str
-    dropout: float
-    max_rows: MaxRows
     settings: dict[str, Any]
-    """The method's settings, with every default filled in."""
+    """The method's settings as they were written, with every default filled in."""
     tasks: dict[str, Task]
-    """The tasks that are trained on or scored."""
+    """Every task that the other fields name."""
     target: str | None
-    score: list[str]
     trained_on: list[str]
     chosen_on: list[str]
     """The tasks whose mean dev score picks the model."""
-    scored: list[tuple[str, str]]
-    """Tasks and splits."""
+    scored_on: list[str]
+    """The tasks that it is scored on with its own heads."""
+    evaluated_on: list[str] = []
+    """The tasks of the experiment's `evaluate`."""
 
     @property
     def key(self) -> str:
-        """Equal for recipes that must give the same stage."""
+        """Equal for recipes that must give the same stage and scores."""
         return digest(self.model_dump(mode="json"))[:16]
+
+    @property
+    def training_key(self) -> str:
+        """Equal for recipes that must give the same stage, whatever they are scored on."""
+        common = self.model_dump(
+            mode="json", include={*ModelSettings.model_fields, "label", "chosen_on"}
+        )
+        tasks = {name: self.tasks[name].model_dump(mode="json") for name in self.trained_on}
+        parent = self.parent and self.parent.training_key
+        return digest(
+            [common, tasks, self.method_settings().identity(), self.few_shot_task, parent]
+        )
 
     @property
     def method(self) -> str:
         return str(self.settings["method"])
 
     @property
-    def kinds(self) -> dict[str, TaskKind]:
-        return {name: task_kind(task.kind) for name, task in self.tasks.items()}
+    def chain(self) -> list[Recipe]:
+        """The stages from the first to this one."""
+        return [*self.parent.chain, self] if self.parent else [self]
 
     @property
-    def kind(self) -> TaskKind:
-        """What the exported model is for: the target's kind, or else that of the first training task."""
-        return self.kinds[self.target or self.trained_on[0]]
-
-    @property
-    def language(self) -> str | None:
-        return self.tasks[self.target or self.trained_on[0]].language
-
-    @property
-    def dreca(self) -> dict[str, Any] | None:
-        return self.settings.get("dreca")
-
-    @property
-    def splits(self) -> list[tuple[str, str]]:
-        return [(task, "train") for task in self.trained_on] + self.scored
-
-    @property
-    def zero_shot(self) -> bool:
-        """Whether the model has seen nothing of the target's kind in the target's language."""
-        return self.target is not None and not self._has_seen(self.tasks[self.target])
-
-    @property
-    def facts(self) -> dict[str, Any]:
-        """The few things that tell a grid's cells apart. `languages` are those of the first stage, if it trains."""
-        first = self.parent or self
-        trains = first.role == "train"
-        tasks = {name: first.tasks[name] for name in first.trained_on} if trains else {}
-        languages = {
-            task.language if task.language and task.kind == "nli" else name
-            for name, task in tasks.items()
-        }
-        return {
-            "model": self.model,
-            "method": first.method if trains else "none",
-            "shot": first.settings.get("shot", self.settings.get("shot")),
-            "languages": "+".join(sorted(languages)) or "none",
-            "finetune": self.method if self.role == "finetune" else "none",
-            "tasks": [name for name in first.trained_on if name != self.target] if trains else [],
-            "dreca": bool(first.dreca),
-            "examples_per_class": self.settings["examples_per_class"],
-            "seed": self.seed,
-            "target": self.target,
-            "kind": self.kind.name,
-            "language": self.language,
-            "zero_shot": self.zero_shot,
-        }
-
-    def without_credentials(self) -> Recipe:
-        """For storing: once the data is on disk, no password or token in a URL is needed."""
-        tasks = {name: without_credentials(task) for name, task in self.tasks.items()}
-        return self.model_copy(
-            update={"tasks": tasks, "parent": self.parent and self.parent.without_credentials()}
-        )
+    def few_shot_task(self) -> str | None:
+        """The task that `examples_per_class` cuts down, if it is set."""
+        return self.target if self.settings["examples_per_class"] else None
 
     def method_settings(self) -> StageSettings:
         return method_class(self.method).Settings.model_validate(self.settings)
 
-    def for_target(self, target: str | None) -> Recipe:
-        """How a stage that several targets share looks to one of them."""
-        return self.model_copy(update={"target": target})
+    def task_source(self) -> TaskSource | None:
+        return method_class(self.method).task_source(self.method_settings())
 
-    def _has_seen(self, target: Task) -> bool:
-        return any(_alike(self.tasks[name], target) for name in self.trained_on) or (
-            self.parent is not None and self.parent._has_seen(target)
-        )
-
-
-def _alike(task: Task, target: Task) -> bool:
-    same_language = (
-        task.kind == target.kind and task.language is not None and task.language == target.language
-    )
-    return same_language or any(source in target.train for source in task.train)
+    def without_credentials(self) -> Recipe:
+        """For storing: once the data is on disk, no password or token in a URL is needed."""
+        tasks = {name: without_credentials(task) for name, task in self.tasks.items()}
+        parent = self.parent and self.parent.without_credentials()
+        return self.model_copy(update={"tasks": tasks, "parent": parent})
 
 
 def recipes(experiment: Experiment, origin: str) -> list[Recipe]:
+    """The experiment's stages in order. `origin` names it in errors."""
     made: list[Recipe] = []
-    for role in _DEFAULT_EPOCHS:
-        if getattr(experiment, role) is not None:
-            made.append(_recipe(experiment, role, made[-1] if made else None, origin))
-    if not made:
-        raise UserError(
-            f"{origin}: nothing to run. Give a `train` stage, a `finetune` stage, or both"
-        )
+    for section in stage_sections(experiment, origin):
+        made.append(_recipe(experiment, section, made[-1] if made else None, origin))
     return made
 
 
-def _recipe(experiment: Experiment, role: Role, parent: Recipe | None, origin: str) -> Recipe:
-    settings, known, target = (
-        _stage_settings(experiment, role, origin),
-        known_tasks(experiment),
-        experiment.target,
-    )
-    trained_on = settings.training_tasks()
-    score = sorted({*experiment.score, *settings.score})
-    held_out = sorted({*score, *filter(None, [target])})
-    for name in (*trained_on, *held_out):
+def evaluated_tasks(experiment: Experiment, origin: str) -> list[str]:
+    """The tasks of the `evaluate` section."""
+    if experiment.evaluate is None:
+        return []
+    if not (experiment.evaluate.tasks or experiment.target):
+        raise UserError(f"{origin}: there is nothing to evaluate on. Set evaluate.tasks")
+    return experiment.evaluate.tasks or [str(experiment.target)]
+
+
+def named_tasks(experiment: Experiment, names: Iterable[str], origin: str) -> dict[str, Task]:
+    """The settings of these tasks, each checked."""
+    known, names = known_tasks(experiment), sorted(set(names))
+    for name in names:
         if name not in known:
             raise UserError(f"{origin}: unknown task '{name}', {suggestion(name, known)}")
-        sources = [source for split in SPLITS for source in known[name].sources(split)]
-        if not task_kind(known[name].kind).has_passages and any(
-            source.passages for source in sources
-        ):
-            raise UserError(
-                f"{origin}: `passages` is for DROP, and {name} is a {known[name].kind} task"
-            )
-        if name in trained_on and not known[name].train:
+        task = known[name]
+        ranges = [source.passages for split in SPLITS for source in task.sources(split)]
+        if not task_kind(task.kind).has_passages and any(ranges):
+            raise UserError(f"{origin}: `passages` is for DROP, and {name} is a {task.kind} task")
+    return {name: known[name] for name in names}
+
+
+def _recipe(
+    experiment: Experiment, section: StageSection, parent: Recipe | None, origin: str
+) -> Recipe:
+    settings, target = _stage_settings(experiment, section, origin), experiment.target
+    trained_on, evaluated_on = settings.training_tasks(), evaluated_tasks(experiment, origin)
+    scored_on = sorted({*experiment.score, *settings.score, *filter(None, [target])})
+    if not scored_on and not evaluated_on:
+        scored_on = trained_on
+    tasks = named_tasks(experiment, [*trained_on, *scored_on, *evaluated_on], origin)
+    for name in trained_on:
+        if not tasks[name].train:
             raise UserError(f"{origin}: task {name} has no train split")
     if settings.examples_per_class and target not in trained_on:
         raise UserError(
-            f"{origin}: {role}.examples_per_class is about the target, which that stage does not train on"
+            f"{origin}: {section.place}.examples_per_class is about the target, "
+            "which that stage does not train on"
         )
-    method = method_class(settings.method)
+    # A model that has not seen the target is never chosen on the target's dev set.
+    candidates = [target] if target and target in trained_on else trained_on
+    recipe = Recipe(
+        **experiment.model_dump(include=set(ModelSettings.model_fields)),
+        label=section.label,
+        for_target=section.for_target,
+        parent=parent,
+        settings=settings.model_dump(mode="json"),
+        tasks=tasks,
+        target=target,
+        trained_on=trained_on,
+        chosen_on=[name for name in candidates if tasks[name].dev],
+        scored_on=scored_on,
+        evaluated_on=evaluated_on,
+    )
+    kinds = {name: task_kind(tasks[name].kind) for name in trained_on}
     try:
-        method.check_kinds(settings, {name: task_kind(known[name].kind) for name in trained_on})
-        method.check_layout(settings, experiment)
+        method_class(settings.method).check_layout(settings, experiment)
+        if all(kind.labels or kind.head != "classifier" for kind in kinds.values()):
+            check_kinds(recipe, kinds)  # otherwise it has to wait for the files' labels
     except UserError as error:
         raise UserError(f"{origin}: {error}") from None
-    # A model that has not seen the target is never chosen on the target's dev set.
-    chosen_on = [
-        name
-        for name in ([target] if target in trained_on else trained_on)
-        if name and known[name].dev
-    ]
-    scored = {(name, split) for name in held_out or trained_on for split in ("dev", "test")}
-    scored |= {(name, "dev") for name in chosen_on}
-    # The stage is the same whichever of its own `score` is the target, unless that decides the choice or the export.
-    if (
-        target in settings.score
-        and known[target].kind == known[trained_on[0]].kind
-        and not settings.examples_per_class
-    ):
-        target = target if target in trained_on and len(trained_on) > 1 else None
-    return Recipe(
-        role=role,
-        parent=parent,
-        **experiment.model_dump(include=COMMON_SETTINGS) | {"target": target, "score": score},
-        settings=settings.model_dump(mode="json", exclude={"score"}),
-        tasks={name: known[name] for name in sorted({*trained_on, *held_out})},
-        trained_on=trained_on,
-        chosen_on=chosen_on,
-        scored=sorted((name, split) for name, split in scored if getattr(known[name], split)),
-    )
+    return recipe
 
 
-def _stage_settings(experiment: Experiment, role: Role, origin: str) -> StageSettings:
-    given = {"method": "supervised", **getattr(experiment, role)}
-    if role == "finetune" and experiment.target:
-        given.setdefault("tasks", [experiment.target])
-    if not given.get("tasks"):
-        needed = "train.tasks" if role == "train" else "target"
-        raise UserError(f"{origin}: the {role} stage has nothing to train on. Set {needed}")
-    if given.get("steps") is None and given.get("epochs") is None:
-        given["epochs"] = _DEFAULT_EPOCHS[role]
-    for key in _of_other_methods(given):
-        del given[key]
-    settings = validate(method_class(str(given["method"])).Settings, given, origin, under=role)
+def check_kinds(recipe: Recipe, kinds: Mapping[str, TaskKind]) -> None:
+    """Raise a UserError if the stage cannot train on tasks of these kinds."""
+    method_class(recipe.method).check_kinds(recipe.method_settings(), kinds)
+    if source := recipe.task_source():
+        source.check_kinds(kinds)
+    orders: dict[str, list[str]] = {}
+    for task, kind in kinds.items():
+        order = [label.casefold() for label in kind.own_head.labels]
+        if orders.setdefault(kind.head_name, order) != order:
+            raise UserError(
+                f"{task} has another task's labels in another order, so they cannot share a head"
+            )
+
+
+def _stage_settings(experiment: Experiment, section: StageSection, origin: str) -> StageSettings:
+    idle = _of_other_methods(section.settings)
+    given = {key: value for key, value in section.settings.items() if key not in idle}
+    settings_class = method_class(str(given["method"])).Settings
+    settings = validate(settings_class, given, origin, under=section.place)
     if not settings.add_target:
         return settings
     if not experiment.target:
-        raise UserError(f"{origin}: {role}.add_target needs a target")
-    return settings.model_copy(
-        update={"tasks": sorted({*settings.tasks, experiment.target}), "add_target": False}
-    )
+        raise UserError(f"{origin}: {section.place}.add_target needs a target")
+    tasks = sorted({*settings.tasks, experiment.target})
+    return settings.model_copy(update={"tasks": tasks, "add_target": False})
 
 
 def _of_other_methods(given: dict[str, Any]) -> set[str]:
-    """Grids and sweeps cross methods with settings that only some of the methods have."""
-    own = method_class(str(given.get("method", "supervised"))).Settings.model_fields
-    return (
-        given.keys()
-        & {key for name in METHODS for key in method_class(name).Settings.model_fields} - own.keys()
-    )
+    """The given settings that only other methods have. Grids cross methods with such settings."""
+    own = method_class(str(given["method"])).Settings.model_fields
+    of_any = {key for name in METHODS for key in method_class(name).Settings.model_fields}
+    return (given.keys() & of_any) - own.keys()
 
 
 def warn_of_idle_settings(experiments: Sequence[Experiment]) -> None:
     """Name each setting that is given to a stage and that none of the experiments' methods has."""
-    for role in _DEFAULT_EPOCHS:
-        stages = [
-            stage for experiment in experiments if (stage := getattr(experiment, role)) is not None
-        ]
-        idle = [_of_other_methods(stage) for stage in stages]
-        used = {
-            key
-            for stage, ignored in zip(stages, idle, strict=True)
-            for key in stage.keys() - ignored
-        }
-        for key in sorted(set().union(*idle) - used):
-            log.warning("%s.%s has no effect: it belongs to another method", role, key)
+    idle, used = set[str](), set[str]()
+    for experiment in experiments:
+        for section in stage_sections(experiment, ""):
+            ignored = _of_other_methods(section.settings)
+            for key in section.settings:
+                (idle if key in ignored else used).add(f"{section.place}.{key}")
+    for setting in sorted(idle - used):
+        log.warning("%s has no effect: it belongs to another method", setting)

@@ -1,119 +1,146 @@
-"""A recipe together with its data and model on disk, named by all that decides its result."""
+"""A stage: a recipe with its data and model on disk, named by all that decides its weights."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-import numpy as np
-
-from metalearn.config.settings import Settings
 from metalearn.data.corpus import Corpus
-from metalearn.data.holdout import in_test_sets
 from metalearn.data.sampling import Purpose, generator
-from metalearn.data.store import TokenStore, store_facts
-from metalearn.files import digest, read_versioned
-from metalearn.runs.folders import FORMAT, StageFolder
+from metalearn.data.store import TokenStore
+from metalearn.files import digest
+from metalearn.methods import method_class
+from metalearn.model.description import Head, ModelDescription, SeenTask
+from metalearn.records import Record, StoredRecord
+from metalearn.tasks.base import TaskKind
+from metalearn.tasks.prepared import TaskData
 from metalearn.training.recipe import Recipe
 
-# Raised when a change in the code gives other results for the same settings and data.
-RESULTS_VERSION = 1
-IN_TEST = "whose passage is in a test set"
+# Raise this when a change in the code gives other weights for the same settings and data.
+RESULTS_VERSION = 2
 
 
-class Split(Settings):
-    store: Path
+class HelperModel(Record):
+    """The model that a task source uses, with the training tasks under its tokenizer."""
+
+    setting: str
+    """The section of the stage's settings that names it."""
+    folder: Path
     digest: str
-    """Of the tokens and labels, so that it does not depend on a file's place or format."""
-    files: list[dict[str, str]]
-    """Each source's address, SHA-256 and path on disk."""
+    data: dict[str, TaskData]
 
 
-class Embedder(Settings):
-    """The model that embeds pairs for DReCa, with the training tasks as its own tokenizer gives them."""
+class Stage(StoredRecord):
+    """All that a job needs to train one stage. It is kept as stage.json."""
 
-    pretrained: Path
-    digest: str
-    data: dict[str, Split]
+    FORMAT = 2
 
-
-class Stage(Settings):
+    name: str
     recipe: Recipe
     parent: str | None
     """The name of the stage whose model this one starts from."""
     pretrained: Path
-    pretrained_digest: str
-    data: dict[str, dict[str, Split]]
-    embedder: Embedder | None = None
-    overlap: dict[str, int] = {}
-    """By task, the test rows that this stage or its parent also trains on."""
-    seen: list[str] = []
-    """The tasks that would pass for zero-shot, but whose rows are among those trained on."""
-
-    @classmethod
-    def of(cls, folder: StageFolder) -> Self:
-        return cls.model_validate(read_versioned(folder.path / "stage.json", FORMAT)["stage"])
-
-    @property
-    def identity(self) -> dict[str, Any]:
-        recipe = self.recipe
-        identity = recipe.model_dump(mode="json", exclude={"parent", "model", "tasks"})
-        if self.embedder:
-            identity["settings"]["dreca"]["model"] = self.embedder.digest
-        return identity | {
-            "version": RESULTS_VERSION,
-            "start": self.parent or self.pretrained_digest,
-            "tasks": {name: [task.kind, task.language] for name, task in recipe.tasks.items()},
-            "data": {
-                task: {name: split.digest for name, split in splits.items()}
-                for task, splits in self.data.items()
-            },
-        }
+    """The folder of the experiment's `model`."""
+    identity: dict[str, Any]
+    """What the name is a hash of."""
+    data: dict[str, TaskData]
+    """The tasks that it trains on, with a dev split where it is chosen on that."""
+    earlier: ModelDescription = ModelDescription()
+    """Of the model that it starts from."""
+    helper: HelperModel | None = None
+    target_data: TaskData | None = None
+    """For the analysis of its representations. It has no part in training."""
 
     @property
-    def name(self) -> str:
-        return f"{self.recipe.role}-{self.recipe.method}-{digest(self.identity)[:12]}"
+    def kinds(self) -> dict[str, TaskKind]:
+        return {name: task.kind for name, task in self.data.items()}
 
-    def is_zero_shot(self, target: str | None) -> bool:
-        """For one of the stage's targets: by the settings, and as the data bears them out."""
-        return self.recipe.for_target(target).zero_shot and target not in self.seen
+    @property
+    def exported(self) -> TaskData:
+        """The task whose head transformers loads from the exported model."""
+        return self.data[self.identity["exported"]]
 
-    def store(self, task: str, split: str, of: Split | None = None) -> TokenStore:
-        """The rows of a split that the stage uses. `of` is the same split under another tokenizer."""
-        recipe = self.recipe
-        store = TokenStore.open((of or self.data[task][split]).store)
-        if unfit := list(self._unfit(task, split, store).values()):
-            store = store.where(~np.any(unfit, 0))
-        store = store.at_most(getattr(recipe.max_rows, split))
-        if (task, split) == (recipe.target, "train") and (
-            count := recipe.settings["examples_per_class"]
-        ):
+    @property
+    def heads(self) -> list[Head]:
+        """The heads that it trains, with the exported one first."""
+        return _distinct([task.kind.own_head for task in (self.exported, *self.data.values())])
+
+    def describe(self, earlier_heads: list[Head] | None = None) -> ModelDescription:
+        """Of its model, which keeps the heads that it started with."""
+        seen = [
+            SeenTask(
+                name=name,
+                kind=task.task.kind,
+                language=task.language,
+                head=task.kind.own_head,
+                store=task.splits["train"].store,
+            )
+            for name, task in self.data.items()
+        ]
+        kept = self.earlier.heads if earlier_heads is None else earlier_heads
+        return self.earlier.model_copy(
+            update={
+                "heads": _distinct([*self.heads, *kept]),
+                "history": [*self.earlier.history, *seen],
+                "learned_prototypes": method_class(self.recipe.method).learns_prototypes,
+                "lengths": self.recipe.lengths(),
+            }
+        )
+
+    def store(self, task: TaskData, split: str) -> TokenStore:
+        """The rows of a split that the stage uses."""
+        store, recipe = task.store(split), self.recipe
+        if split == "train" and task.name == recipe.few_shot_task:
+            count = recipe.settings["examples_per_class"]
             return store.per_class(count, generator(recipe.seed, Purpose.LABELLED))
         return store
 
-    def left_out(self, task: str, split: str) -> dict[str, int]:
-        """The rows that the stage does not use, by reason."""
-        folder = self.data[task][split].store
-        store, counts = TokenStore.open(folder), store_facts(folder)["skipped"]
-        for reason, unfit in self._unfit(task, split, store).items():
-            counts[reason] = len(np.unique(store.rows[unfit]))
-        return {reason: count for reason, count in counts.items() if count}
-
-    def _unfit(self, task: str, split: str, store: TokenStore) -> dict[str, np.ndarray]:
-        """By reason, the sequences to keep from training or from the choice of a model. A test set keeps them all."""
-        recipe, reasons = self.recipe, {}
-        if store.passages is not None and (
-            split == "train" or (split == "dev" and task in recipe.chosen_on)
-        ):
-            tests = [
-                (TokenStore.open(splits["test"].store), recipe.tasks[name].language)
-                for name, splits in self.data.items()
-                if "test" in splits
-            ]
-            reasons[IN_TEST] = in_test_sets(store, recipe.tasks[task].language, tests)
-        if split == "train":
-            reasons["whose answer the model cannot give"] = (store.classes < 0) & ~reasons.get(
-                IN_TEST, np.False_
-            )
-        return reasons
-
     def corpus(self, tasks: list[str], split: str) -> Corpus:
-        return Corpus({task: self.store(task, split) for task in tasks})
+        return Corpus({name: self.store(self.data[name], split) for name in tasks})
+
+
+def stage_identity(
+    recipe: Recipe,
+    settings: dict[str, Any],
+    start: str,
+    data: dict[str, TaskData],
+    target: TaskData | None,
+    helper: HelperModel | None,
+) -> dict[str, Any]:
+    """All that decides a stage's weights. A task that it is only scored on is no part of it.
+
+    `start` is its parent's name, or else the digest of its starting model.
+    """
+    if helper:
+        settings = settings | {helper.setting: settings[helper.setting] | {"model": helper.digest}}
+    return {
+        "version": RESULTS_VERSION,
+        "label": recipe.label,
+        "start": start,
+        **recipe.model_dump(mode="json", include={"seed", "precision", "dropout"}),
+        "lengths": recipe.lengths().model_dump(),
+        "settings": settings,
+        "data": {name: task.identity() for name, task in data.items()},
+        "few_shot_task": recipe.few_shot_task,
+        "exported": _exported_task(data, target),
+        "held_out": {name: digest(task.held_out) for name, task in data.items() if task.held_out},
+    }
+
+
+def stage_name(identity: dict[str, Any]) -> str:
+    return f"{identity['label']}-{identity['settings']['method']}-{digest(identity)[:12]}"
+
+
+def _exported_task(data: dict[str, TaskData], target: TaskData | None) -> str:
+    """The target or, failing that, the first task like it, or else the first of all."""
+    if target and target.name in data:
+        return target.name
+    for name, task in data.items():
+        if target and (task.task.kind, task.labels) == (target.task.kind, target.labels):
+            return name
+    return next(iter(data))
+
+
+def _distinct(heads: list[Head]) -> list[Head]:
+    by_name: dict[str, Head] = {}
+    for head in heads:
+        by_name.setdefault(head.name, head)
+    return list(by_name.values())

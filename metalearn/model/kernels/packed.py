@@ -61,16 +61,10 @@ def run_layers(
     layers, outputs = encoder.encoder.layer, [embed(encoder, *packed.inputs)]
     for layer in layers:
         states = outputs[-1]
-        short = first_only and layer is layers[-1]
-        arguments = (
-            layer,
-            states,
-            *(
-                (states.index_select(0, packed.firsts), packed.from_first)
-                if short
-                else (states, packed.from_all)
-            ),
-        )
+        if first_only and layer is layers[-1]:
+            arguments = layer, states, states.index_select(0, packed.firsts), packed.from_first
+        else:
+            arguments = layer, states, states, packed.from_all
         if recompute:
             # ZeRO 3 frees weights as it goes, which the check would take for another computation.
             outputs.append(
@@ -92,16 +86,6 @@ def run_layer(layer: Any, states: Tensor, queries: Tensor, attend: Attention) ->
     context = attend(block.query(queries), block.key(states), block.value(states), block.dropout)
     attended = layer.attention.output(context, queries)
     return layer.output(layer.intermediate(attended), attended)
-
-
-def classify_first_tokens(hf_model: Any, states: Tensor) -> tuple[Tensor, Tensor]:
-    """The head's hidden layer and the logits."""
-    head = hf_model.classifier
-    if hf_model.config.model_type == "bert":
-        hidden = hf_model.base_model.pooler(states[:, None])
-        return hidden, head(hf_model.dropout(hidden))
-    hidden = head.dense(head.dropout(states)).tanh()
-    return hidden, head.out_proj(head.dropout(hidden))
 
 
 def token_inputs(config: Any, batch: Batch) -> tuple[np.ndarray, ...]:

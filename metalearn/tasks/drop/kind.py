@@ -12,6 +12,7 @@ import numpy as np
 from metalearn.config.settings import Lengths, ReadOptions
 from metalearn.data.examples import Example
 from metalearn.data.holdout import passage_keys
+from metalearn.data.languages import base_language
 from metalearn.data.store import Encoded, TokenStore
 from metalearn.errors import UserError
 from metalearn.tasks.base import TaskKind
@@ -152,11 +153,7 @@ class DropKind(TaskKind):
 
 
 def default_metric(language: str | None) -> str:
-    return (
-        "official"
-        if language is None or language.lower().replace("_", "-").split("-")[0] == "en"
-        else "aware"
-    )
+    return "official" if base_language(language) in (None, "en") else "aware"
 
 
 def _texts(prediction: Any) -> list[str]:

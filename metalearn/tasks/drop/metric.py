@@ -8,9 +8,9 @@ from decimal import Decimal
 import numpy as np
 lazy from scipy.optimize import linear_sum_assignment
 
+from metalearn.data.languages import base_language
 from metalearn.tasks.drop.reader import PLAIN_NUMBER, Answer
 from metalearn.tasks.numbers import find_numbers, plain
-from metalearn.tasks.numbers.conventions import conventions
 from metalearn.tasks.qa.metric import answer_tokens
 
 Tokens = tuple[str, ...]
@@ -69,7 +69,7 @@ def _aware_tokens(text: str, language: str | None, numeric: bool, unit: int) -> 
     Number words count as numbers only if the gold is numeric, because names are full of them.
     """
     tokens, place = [], 0
-    base = conventions(language).language if language else None
+    base = base_language(language)
 
     def words(part: str) -> list[str]:
         found = answer_tokens(re.sub("[-‐–—'’]" if base == "fr" else "[-‐–—]", " ", part), language)

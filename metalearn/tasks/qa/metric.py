@@ -5,6 +5,8 @@ import string
 import unicodedata
 from collections import Counter
 
+from metalearn.data.languages import base_language
+
 # Thai, kana and Chinese characters, which are written without spaces.
 UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")
 # Persian typists freely mix in the Arabic forms of two letters, other digits, and the half-space.
@@ -17,6 +19,7 @@ def answer_tokens(text: str, language: str | None) -> list[str]:
     English, or no language, follows SQuAD's rules. Other languages lose all punctuation and keep
     their articles.
     """
+    language = base_language(language)
     text = text.lower().translate(dict.fromkeys(map(ord, string.punctuation)))
     if language in (None, "en"):
         return re.sub(r"\b(a|an|the)\b", " ", text).split()

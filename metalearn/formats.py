@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 _LATEX = {
@@ -24,8 +25,27 @@ _LATEX = {
 }
 
 
+@dataclass(frozen=True)
+class Table:
+    """A table of plain text, which any of the formats can set."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    note: str = ""
+
+
 def figure_text(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}"
+
+
+def metrics_text(scores: dict[str, Any]) -> str:
+    """A split's scores in a line. DROP's `em` and `f1` only repeat one of its two metrics."""
+    hidden = ("n", "em", "f1") if "official_f1" in scores else ("n",)
+    figures = {
+        name: x for name, x in scores.items() if name not in hidden and not isinstance(x, dict)
+    }
+    return ", ".join(f"{name} {value:.2f}" for name, value in figures.items())
 
 
 def markdown_text(text: str) -> str:

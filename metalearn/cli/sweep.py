@@ -1,11 +1,10 @@
-"""The commands that need a W&B server."""
+"""`metalearn sweep`."""
 
 from typing import Annotated
 
 import typer
 
 from metalearn.cli.common import Cluster, Json, Overrides, emit
-from metalearn.cli.follow import Launched, find_out
 from metalearn.errors import UserError
 lazy from metalearn.cluster.agents import Agent, run_agents_here
 lazy from metalearn.cluster.machine import jobs_at_once
@@ -13,7 +12,6 @@ lazy from metalearn.cluster.slurm import Slurm
 lazy from metalearn.cluster.sweep import Sweep
 lazy from metalearn.config.documents import PROFILES, locate
 lazy from metalearn.config.profile import load_profile
-lazy from metalearn.tracking import upload
 
 
 def sweep(
@@ -59,9 +57,3 @@ def sweep(
         f"Sweep {agent.sweep}" + f", agents in jobs {' '.join(jobs)}" * bool(jobs),
         as_json,
     )
-
-
-def sync(arguments: Launched = None, cluster: Cluster = None, as_json: Json = False) -> None:
-    """Send W&B all that it lacks of a folder of runs: after working offline, or after an outage."""
-    sent = upload.sync(find_out(arguments, cluster)[0])
-    emit({"sent": sent}, f"Sent {len(sent)} run(s).", as_json)

@@ -1,0 +1,120 @@
+"""A model that is only read: its answers, and its embeddings of texts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metalearn.config.settings import Kernels
+from metalearn.data.corpus import Batch, Corpus
+from metalearn.data.store import TokenStore
+from metalearn.engine.scoring import Scorer
+from metalearn.engine.world import World, resolve_precision
+from metalearn.errors import UserError
+from metalearn.model.description import Head
+from metalearn.model.loading import load_model
+from metalearn.model.network import Network
+from metalearn.model.pretrained import read_description
+from metalearn.model.transfer import to_device
+from metalearn.tasks.base import TaskKind
+
+_FIRST_CLOSE_CALLS = 32
+_SAFETY_FACTOR = 1.5
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """What one pass of a model gives for texts that have labels."""
+
+    embeddings: np.ndarray
+    logits: np.ndarray | None
+    """None if the model has no head for those labels."""
+
+
+class FrozenModel:
+    """Runs a model's folder over token stores, on all the ranks of `world`."""
+
+    def __init__(
+        self, folder: Path, world: World, precision: str, kernels: Kernels = "packed"
+    ) -> None:
+        self.folder, self.description = folder, read_description(folder)
+        heads = self.description.heads
+        network = Network(load_model(folder, heads), heads)
+        network.backbone.kernels = kernels
+        dtype = resolve_precision(precision, world)
+        self._is_exact = dtype == torch.float32
+        self._model = Scorer(network, world, dtype).of(network.weights())
+
+    def encode(
+        self,
+        store: TokenStore,
+        kind: TaskKind,
+        examples: np.ndarray | None = None,
+        exact: bool = False,
+    ) -> Encoding:
+        """Embed the store's sequences, or those numbered in `examples`. `exact` runs in fp32.
+
+        The embedding is the classifier's hidden layer, if that was trained on these labels or for
+        prototypes. Otherwise it is the mean of the last layer's tokens, scaled to length 1.
+        """
+        corpus, head = Corpus({"input": store}), kind.choose_head(self.description.heads)
+        if head:
+            rows = self._model.run(partial(_hidden_and_logits, head), corpus, examples, exact)
+            embeddings, logits = np.split(rows, [-len(head.labels)], axis=1)
+            return Encoding(embeddings, kind.outputs_of_head(logits, head))
+        embed = _hidden if self.description.learned_prototypes else _mean_of_tokens
+        return Encoding(self._model.run(embed, corpus, examples, exact), None)
+
+    def outputs(
+        self, store: TokenStore, kind: TaskKind, encoding: Encoding | None = None
+    ) -> np.ndarray:
+        """What `kind.decode` takes, from the model's own head. It reuses an earlier `encoding`."""
+        if not kind.choose_head(self.description.heads):
+            raise UserError(f"{self.folder} has no head for this {kind.name} task")
+        if kind.head != "classifier":
+            return self._model.outputs(Corpus({"input": store}), kind)
+        return self.classify(store, kind, lambda encoded: np.array(encoded.logits), encoding)
+
+    def classify(
+        self,
+        store: TokenStore,
+        kind: TaskKind,
+        logits_of: Callable[[Encoding], np.ndarray],
+        encoding: Encoding | None = None,
+    ) -> np.ndarray:
+        """Logits that give fp32's predictions, while most rows run in bf16 alone.
+
+        The closest calls are run again in fp32, until every call that is left has a margin well
+        above the largest error that this has shown.
+        """
+        logits = logits_of(encoding or self.encode(store, kind))
+        if self._is_exact:
+            return logits
+        margins = np.ptp(np.sort(logits)[:, -2:], axis=1)
+        closest = np.argsort(margins, kind="stable")
+        settled, doubtful, largest_error = 0, min(_FIRST_CLOSE_CALLS, len(store)), 0.0
+        while settled < doubtful:
+            examples = closest[settled:doubtful]
+            corrected = logits_of(self.encode(store, kind, examples, exact=True))
+            largest_error = max(largest_error, np.ptp(corrected - logits[examples], axis=1).max())
+            logits[examples] = corrected
+            settled, doubtful = doubtful, int(np.sum(margins <= _SAFETY_FACTOR * largest_error))
+        return logits
+
+
+def _hidden_and_logits(head: Head, network: Network, batch: Batch) -> Tensor:
+    return torch.cat(network(batch, head.name), dim=1)
+
+
+def _hidden(network: Network, batch: Batch) -> Tensor:
+    return network(batch)[0]
+
+
+def _mean_of_tokens(network: Network, batch: Batch) -> Tensor:
+    states = network.backbone.last_states(batch).float()
+    means = torch.segment_reduce(states, "mean", lengths=to_device(batch.lengths, states.device))
+    return torch.nn.functional.normalize(means)

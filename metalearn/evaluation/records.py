@@ -1,0 +1,86 @@
+"""What an evaluation is, and the folder that holds its result. Nothing here needs torch."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from metalearn.paths import exists
+from metalearn.records import Record, StoredRecord
+
+OWN_HEAD = "none"
+"""The `adapt` of an evaluation at 0 shots."""
+Scores = dict[str, dict[str, Any]]
+"""By split: `n`, and the kind's metrics in percent."""
+Predictions = list[dict[str, Any]]
+
+
+class Evaluation(Record):
+    """One measurement that can be made of any model: a task, a support draw, a way to adapt."""
+
+    task: str
+    shots: int
+    draw: int
+    adapt: str
+
+
+class EvaluationResult(Evaluation, StoredRecord):
+    """What an evaluation's result.json holds."""
+
+    FORMAT = 1
+
+    name: str
+    model: str
+    """The digest of the model's content."""
+    kind: str
+    language: str | None
+    labels: tuple[str, ...]
+    """Empty where the task has its kind's own labels, or none."""
+    metric: str
+    settings: dict[str, Any]
+    """Those of the way to adapt."""
+    support: list[int]
+    """The training rows that the model was given, numbered from 1."""
+    scores: Scores
+    zero_shot: bool
+    test_rows_in_training: int
+    skipped: dict[str, dict[str, int]]
+    """By split and reason, the rows that were not scored."""
+
+    def figure(self, split: str, name: str | None = None) -> Any:
+        """A score, by default the one that models are chosen by. None if there is no such split."""
+        return self.scores.get(split, {}).get(name or self.metric)
+
+
+@dataclass(frozen=True)
+class EvaluationFolder:
+    """An evaluation lies under the digest of the weights that it scored, and is never edited."""
+
+    out: Path
+    model: str
+    name: str
+
+    @property
+    def path(self) -> Path:
+        return model_evaluations(self.out, self.model) / self.name
+
+    @property
+    def done(self) -> bool:
+        return exists(self.path / "result.json")
+
+    def result(self) -> EvaluationResult:
+        return EvaluationResult.read(self.path / "result.json")
+
+    def predictions(self, split: str) -> Predictions:
+        with (self.path / f"{split}.jsonl").open("rb") as file:
+            return list(map(json.loads, file))
+
+
+def model_evaluations(out: Path, model_digest: str) -> Path:
+    """The folder of all the evaluations of one model."""
+    return out / "evaluations" / model_digest[:16]
+
+
+def json_lines(records: Predictions) -> str:
+    encode = json.JSONEncoder(ensure_ascii=False).encode
+    return "".join(f"{encode(record)}\n" for record in records)

@@ -1,0 +1,48 @@
+"""The encoder, run by the fastest kernels that give its results."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metalearn.config.settings import Kernels
+from metalearn.data.corpus import Batch
+from metalearn.model.kernels.graphs import GraphedEncoder
+from metalearn.model.kernels.packed import can_pack, packed_states, prefetch_inputs
+from metalearn.model.kernels.padded import padded_states
+
+
+class Backbone:
+    """Turns a batch into token states, laid end to end. It holds no weights of its own."""
+
+    def __init__(self, encoder: Any) -> None:
+        self._encoder = encoder
+        self.packs = can_pack(encoder.config)
+        """Whether it runs without padding. Other encoders take their own forward pass."""
+        self.kernels: Kernels = "packed"
+
+    def all_states(self, batch: Batch) -> list[Tensor]:
+        """Every token's state, after the embeddings and after each layer."""
+        return (packed_states if self.packs else padded_states)(self._encoder, batch)
+
+    def last_states(self, batch: Batch, first_only: bool = False) -> Tensor:
+        """With `first_only`, a packed encoder returns each sequence's first token alone."""
+        encoder = self._encoder
+        if not self.packs:
+            return padded_states(encoder, batch)[-1]
+        learning = encoder.training and encoder.encoder.layer[-1].output.dense.weight.requires_grad
+        whole_training_pass = learning and torch.is_grad_enabled() and not batch.recompute
+        if self.kernels == "graphs" and whole_training_pass:
+            return self._graphed(batch, first_only)
+        return packed_states(encoder, batch, first_only, self.kernels in ("varlen", "graphs"))[-1]
+
+    def prefetch(self, batch: Batch) -> None:
+        """Send a batch to the device ahead of its pass."""
+        if self.packs and self.kernels in ("packed", "varlen"):
+            prefetch_inputs(self._encoder, batch, self.kernels == "varlen")
+
+    @functools.cached_property
+    def _graphed(self) -> GraphedEncoder:
+        """Made at the first pass, when an engine has moved the weights to their final place."""
+        return GraphedEncoder(self._encoder)

@@ -1,0 +1,53 @@
+"""What a model's config.json says of its heads and its training. Nothing here needs torch."""
+
+from pathlib import Path
+
+from metalearn.config.settings import Lengths
+from metalearn.files import digest
+from metalearn.records import Record
+
+CONFIG_KEY = "metalearn"
+DESCRIPTION_FORMAT = 1
+# The module of each head that has no labels. transformers' QA models have the first too.
+HEAD_MODULES = {"span": "qa_outputs", "reasoning": "reasoning"}
+
+
+class Head(Record):
+    """The layers that turn the backbone's states into one kind of answer."""
+
+    type: str
+    """`classifier`, `span` or `reasoning`."""
+    labels: tuple[str, ...] = ()
+    """A classifier's labels, in the order of its outputs."""
+
+    @property
+    def name(self) -> str:
+        """Equal for classifiers with the same labels, in any order and letter case."""
+        if not self.labels:
+            return self.type
+        return f"{self.type}-{digest(sorted(label.casefold() for label in self.labels))[:8]}"
+
+
+class SeenTask(Record):
+    """A task that a model was trained on."""
+
+    name: str
+    kind: str
+    language: str | None
+    head: Head
+    store: Path | None = None
+    """Its training rows in the token cache. An exported model leaves this out."""
+
+
+class ModelDescription(Record):
+    """The part of config.json that is ours. It travels with the model's folder."""
+
+    format: int = DESCRIPTION_FORMAT
+    heads: list[Head] = []
+    """The first is the one that transformers loads."""
+    history: list[SeenTask] = []
+    learned_prototypes: bool = False
+    """Whether its last stage trained the classifier's hidden layer as a space for prototypes."""
+    lengths: Lengths | None = None
+    base_model: str | None = None
+    base_revision: str | None = None

@@ -1,0 +1,122 @@
+"""A task whose splits have been tokenised into the cache."""
+
+import functools
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from metalearn.config.settings import MaxRows, Task
+from metalearn.data.holdout import in_test_sets
+from metalearn.data.store import TokenStore, store_facts
+from metalearn.records import Record
+from metalearn.tasks import task_kind
+from metalearn.tasks.base import TaskKind
+
+IN_TEST = "whose passage is in a test set"
+_NO_ANSWER = "whose answer the model cannot give"
+
+
+class DataFile(Record):
+    """One file that a split was read from."""
+
+    source: str
+    """Its path or address, with no credentials."""
+    sha256: str
+    path: Path
+
+
+class Split(Record):
+    """One split in the token cache."""
+
+    store: Path
+    digest: str
+    """Of the tokens and labels, so that it does not depend on a file's place or format."""
+    files: list[DataFile]
+
+
+class TaskData(Record):
+    """A task's tokenised splits, and which of their rows are used."""
+
+    name: str
+    task: Task
+    labels: tuple[str, ...] = ()
+    """Empty where the task has its kind's own labels, or none."""
+    splits: dict[str, Split]
+    max_rows: MaxRows = MaxRows()
+    held_out: dict[str, list[int]] = {}
+    """By split, the rows to leave out because their passage is in a test set."""
+    train_rows: list[int] | None = None
+    """If given, the only training rows to use."""
+
+    @property
+    def kind(self) -> TaskKind:
+        return task_kind(self.task.kind, self.labels)
+
+    @property
+    def language(self) -> str | None:
+        return self.task.language
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides the examples, but for `held_out`. It holds no path."""
+        return {
+            "kind": self.task.kind,
+            "language": self.language,
+            "labels": list(self.labels),
+            "splits": {
+                name: [split.digest, getattr(self.max_rows, name)]
+                for name, split in self.splits.items()
+            },
+        }
+
+    def store(self, split: str) -> TokenStore:
+        """The rows of a split that are used. A test split keeps even those with no answer."""
+        store = open_store(self.splits[split].store)
+        kept = ~np.isin(store.rows, self.held_out.get(split, []))
+        if split == "train":
+            kept &= store.classes >= 0
+            if self.train_rows is not None:
+                kept &= np.isin(store.rows, self.train_rows)
+        return store.where(kept).at_most(getattr(self.max_rows, split))
+
+    def left_out(self, split: str) -> dict[str, int]:
+        """How many of a split's rows are not used, by reason."""
+        folder, held_out = self.splits[split].store, self.held_out.get(split, [])
+        counts = store_facts(folder)["skipped"] | {IN_TEST: len(held_out)}
+        if split == "train":
+            store = open_store(folder)
+            counts[_NO_ANSWER] = len(np.setdiff1d(store.rows[store.classes < 0], held_out))
+        return {reason: count for reason, count in counts.items() if count}
+
+    def only(self, *splits: str) -> Self:
+        """This task with only those of `splits` that it has."""
+        kept = {name: split for name, split in self.splits.items() if name in splits}
+        held_out = {name: rows for name, rows in self.held_out.items() if name in splits}
+        return self.model_copy(update={"splits": kept, "held_out": held_out})
+
+    def without_passages_of(self, tests: list[TaskData]) -> Self:
+        """This task, with the passages of those tasks' test sets held out of train and dev."""
+        test_sets = [
+            (open_store(test.splits["test"].store), test.language)
+            for test in tests
+            if "test" in test.splits
+        ]
+        held_out = {}
+        for split in sorted(self.splits.keys() - {"test"}):
+            store = open_store(self.splits[split].store)
+            if rows := np.unique(
+                store.rows[in_test_sets(store, self.language, test_sets)]
+            ).tolist():
+                held_out[split] = rows
+        return self.model_copy(update={"held_out": held_out})
+
+
+@functools.lru_cache(maxsize=32)  # each open array takes a file descriptor
+def open_store(folder: Path) -> TokenStore:
+    """A store in the cache is named by its content, so an open one never goes stale."""
+    return TokenStore.open(folder)
+
+
+def vocabulary(stores: list[Path]) -> np.ndarray:
+    """Every token that these stores hold, in order."""
+    return np.unique(np.concatenate([open_store(store).arrays["vocabulary"] for store in stores]))

@@ -1,0 +1,150 @@
+"""From a task's files to its splits in the token cache."""
+
+import json
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from metalearn.config.settings import SPLITS, Lengths, ModelSettings, ReadOptions, Runtime, Task
+from metalearn.data import store
+from metalearn.data.examples import Examples, reasons_text
+from metalearn.data.sources import address, fetch, without_credentials
+from metalearn.errors import NotPrepared, UserError
+from metalearn.files import digest, file_digest, write_json
+from metalearn.model.pretrained import Pretrained, load_tokenizer
+from metalearn.paths import exists
+from metalearn.tasks import task_kind
+from metalearn.tasks.base import TaskKind
+from metalearn.tasks.classification import NLI_LABELS, Classification
+from metalearn.tasks.prepared import DataFile, Split, TaskData
+from metalearn.tasks.swaps import swapped_facts
+
+log = logging.getLogger(__name__)
+
+
+class TaskTokeniser:
+    """Downloads, reads and tokenises each split once, however many stages share it."""
+
+    def __init__(self, runtime: Runtime, look_only: bool = False) -> None:
+        """With `look_only`, what would be downloaded or tokenised raises NotPrepared instead."""
+        self._runtime, self._look_only = runtime, look_only
+        self._splits: dict[str, Split] = {}
+        self._labels: dict[tuple[str, ...], tuple[str, ...]] = {}
+
+    def task_data(
+        self,
+        name: str,
+        task: Task,
+        splits: Iterable[str],
+        model: Pretrained,
+        settings: ModelSettings,
+    ) -> TaskData:
+        """The task with those of `splits` that it has, under `model`'s tokenizer."""
+        task_key, lengths = task.model_dump_json(), settings.lengths()
+        splits = [split for split in splits if getattr(task, split)]
+        labels = self._labels_of(task, splits)
+        kind = task_kind(task.kind, labels)
+        if model.max_length and 0 < model.max_length < (length := kind.max_length(lengths)):
+            raise UserError(
+                f"{kind.length_setting} is {length}, "
+                f"but {settings.model} takes {model.max_length} tokens"
+            )
+        found = {}
+        for split in splits:
+            key = digest([task_key, split, model.tokenizer_digest, lengths.model_dump()])
+            if key not in self._splits:
+                self._splits[key] = self._tokenised(name, task, kind, split, model, lengths)
+            found[split] = self._splits[key]
+        return TaskData(
+            name=name,
+            task=without_credentials(task),
+            labels=labels,
+            splits=found,
+            max_rows=settings.max_rows,
+        )
+
+    def _labels_of(self, task: Task, wanted: list[str]) -> tuple[str, ...]:
+        """From the training split or, for a task that has none, from its other splits."""
+        kind = task_kind(task.kind)
+        if kind.head != "classifier":
+            return ()
+        if kind.labels:  # any split shows which of its kind's label sets a task has
+            splits = wanted[-1:]
+        else:
+            splits = ["train"] if task.train else [name for name in SPLITS if getattr(task, name)]
+        if (key := (task.model_dump_json(), *splits)) not in self._labels:
+            self._labels[key] = self._read_labels(task, kind, splits)
+        return self._labels[key]
+
+    def _read_labels(self, task: Task, kind: TaskKind, splits: list[str]) -> tuple[str, ...]:
+        sources = [source for split in splits for source in task.sources(split)]
+        paths = [fetch(source, self._runtime, download=not self._look_only) for source in sources]
+        key = digest([self._reading(task, kind, sources, paths), kind.labels])
+        memo = self._runtime.cache / "labels" / f"{key[:24]}.json"
+        if exists(memo):
+            return tuple(json.loads(memo.read_bytes()))
+        labels = kind.find_labels(list(zip(paths, sources, strict=True)), task.language)
+        if isinstance(kind, Classification) and len(kind.with_labels(labels).labels) < 2:
+            raise UserError(
+                f"{', '.join(map(str, paths))}: classification needs two labels or more, "
+                f"and this has {', '.join(labels) or 'none'}"
+            )
+        if not self._look_only:
+            write_json(memo, labels)
+        return labels
+
+    def _reading(
+        self, task: Task, kind: TaskKind, sources: Iterable[ReadOptions], paths: list[Path]
+    ) -> list[Any]:
+        """All that decides which examples these files give."""
+        contents = [file_digest(path, self._runtime.cache) for path in paths]
+        fields = set(ReadOptions.model_fields)
+        options = [source.model_dump(mode="json", include=fields) for source in sources]
+        return [task.kind, kind.version, task.language, contents, options]
+
+    def _tokenised(
+        self, name: str, task: Task, kind: TaskKind, split: str, model: Pretrained, lengths: Lengths
+    ) -> Split:
+        sources, cache = task.sources(split), self._runtime.cache
+        paths = [fetch(source, self._runtime, download=not self._look_only) for source in sources]
+        reading = self._reading(task, kind, sources, paths)
+        if _has_swaps(task, split):
+            reading.append("swapped")
+        if kind.labels not in ((), NLI_LABELS):
+            reading.append(kind.labels)
+        key = digest([store.FORMAT, reading, model.tokenizer_digest, lengths.model_dump()])
+        folder = cache / "tokens" / key[:24]
+        if not exists(folder):
+            if self._look_only:
+                raise NotPrepared(f"{name} {split} is not tokenised")
+            examples = read_split(task, kind, split, paths)
+            skipped = f" (skipped: {reasons_text(examples.skipped)})" if examples.skipped else ""
+            if not examples:
+                files = ", ".join(map(str, paths))
+                raise UserError(f"{files}: no usable rows for {name} {split}{skipped}")
+            log.info("Tokenising %s %s: %s rows%s", name, split, f"{len(examples):,}", skipped)
+            tokenizer = load_tokenizer(model.folder, model.tokenizer_digest)
+            encoded = kind.encode(examples.usable, tokenizer, lengths, task.language)
+            store.write_store(folder, encoded, examples.skipped)
+        read_from = [
+            DataFile(source=address(source), sha256=sha256, path=path)
+            for source, sha256, path in zip(sources, reading[3], paths, strict=True)
+        ]
+        return Split(store=folder, digest=store.store_facts(folder)["digest"], files=read_from)
+
+
+def read_split(task: Task, kind: TaskKind, split: str, paths: list[Path]) -> Examples:
+    """The examples of a split whose files are at `paths`."""
+    examples = Examples()
+    for source, path in zip(task.sources(split), paths, strict=True):
+        examples.extend(kind.read(path, source, task.language))
+    if _has_swaps(task, split):
+        if kind.labels != NLI_LABELS:
+            raise UserError(f"{paths[0]}: swap_facts needs NLI's three labels")
+        examples.extend(list(swapped_facts(examples.usable)))
+    return examples
+
+
+def _has_swaps(task: Task, split: str) -> bool:
+    return task.swap_facts and split == "train"
