@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 
 from metalearn.process import tune_process
+lazy from metalearn.engine import plain
+lazy from metalearn.engine.learner import Learner
+lazy from metalearn.engine.plain import PlainEngine
 lazy from tests.helpers import base_settings
 lazy from tests.tiny import SAMPLE, write_model
 
@@ -86,3 +89,34 @@ def server(tmp_path):
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield f"http://127.0.0.1:{server.server_port}", requests
         server.shutdown()
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """What the product drew, and each step's loss and unclipped gradients."""
+    seen = {"batches": [], "losses": [], "gradients": []}
+    forward, step, gradients_of = Learner.forward, PlainEngine.step, plain._gradients
+    monkeypatch.setattr(
+        plain, "_CHUNK", {"cpu": 768, "cuda": 768}
+    )  # so that parameters straddle chunks
+
+    def recording_forward(learner, examples, *position):
+        seen["batches"].append(examples.tolist())
+        return forward(learner, examples, *position)
+
+    def recording_step(engine, loss, *arguments):
+        seen["losses"].append(loss.item())
+        seen["tokens"] = getattr(engine.network.hf_model.get_input_embeddings(), "tokens", None)
+        step(engine, loss, *arguments)
+
+    def recording_gradients(*arguments):
+        gradients = gradients_of(*arguments)
+        seen["gradients"].append(
+            {name: gradient.cpu().clone() for name, gradient in gradients.items()}
+        )
+        return gradients
+
+    monkeypatch.setattr(Learner, "forward", recording_forward)
+    monkeypatch.setattr(PlainEngine, "step", recording_step)
+    monkeypatch.setattr(plain, "_gradients", recording_gradients)
+    return seen

@@ -13,7 +13,6 @@ from metalearn.data.pca import principal_axes
 from metalearn.methods import dreca
 from metalearn.methods.dreca import DrecaSettings, cluster
 from tests.reference import LABELS, encode, sample_rows
-from tests.test_methods import seen  # noqa: F401 (a fixture)
 
 
 def test_streaming_pca_matches_scikit_learn():

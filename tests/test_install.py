@@ -69,7 +69,7 @@ def test_a_wheel_and_a_git_url_give_the_same_files_and_run_the_demo(installed, t
     assert wheel == git and Path("metalearn/slurm/site.yaml") in wheel
     demo(installed["wheel"], "grid", f"model={tiny()}", "parallel.ranks=1", cwd=tmp_path)
     results = list(tmp_path.glob("runs/*/result.json"))
-    assert len(results) == 6
+    assert len(results) == 3
     assert (
         json.loads(results[0].with_name("provenance.json").read_bytes())["starts"][0]["commit"]
         is None
@@ -79,7 +79,7 @@ def test_a_wheel_and_a_git_url_give_the_same_files_and_run_the_demo(installed, t
 @needs_cluster
 @pytest.mark.xdist_group("slurm")
 def test_an_installed_copy_submits_to_the_cluster(installed, tiny, tmp_path):
-    cell = ["--only=method=reptile", "--only=finetune=none", f"model={tiny()}", "parallel.ranks=1"]
+    cell = ["--only=method=reptile", f"model={tiny()}", "parallel.ranks=1"]
     assert (
         demo(installed["git"], "grid", "--cluster=test", *cell, cwd=tmp_path, prefix=INSIDE)[
             "to_run"

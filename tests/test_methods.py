@@ -8,9 +8,6 @@ import pytest
 import torch
 
 import metalearn
-from metalearn.engine import plain
-from metalearn.engine.learner import Learner
-from metalearn.engine.plain import PlainEngine
 from tests.helpers import AUXILIARY, OPTIMISER, assert_same_weights, json_lines, metrics, weights
 from tests.reference import LABELS, Reference, encode, sample_rows, stock_predictions
 
@@ -38,37 +35,6 @@ CASES = {
     "protonet 2-way, one language": PROTONET
     | {"way": 2, "episodes": "single", "distance_scale": 0.3},
 }
-
-
-@pytest.fixture
-def seen(monkeypatch):
-    """What the product drew, and each step's loss and unclipped gradients."""
-    seen = {"batches": [], "losses": [], "gradients": []}
-    forward, step, gradients_of = Learner.forward, PlainEngine.step, plain._gradients
-    monkeypatch.setattr(
-        plain, "_CHUNK", {"cpu": 768, "cuda": 768}
-    )  # so that parameters straddle chunks
-
-    def recording_forward(learner, examples, *position):
-        seen["batches"].append(examples.tolist())
-        return forward(learner, examples, *position)
-
-    def recording_step(engine, loss, *arguments):
-        seen["losses"].append(loss.item())
-        seen["tokens"] = getattr(engine.network.hf_model.get_input_embeddings(), "tokens", None)
-        step(engine, loss, *arguments)
-
-    def recording_gradients(*arguments):
-        gradients = gradients_of(*arguments)
-        seen["gradients"].append(
-            {name: gradient.cpu().clone() for name, gradient in gradients.items()}
-        )
-        return gradients
-
-    monkeypatch.setattr(Learner, "forward", recording_forward)
-    monkeypatch.setattr(PlainEngine, "step", recording_step)
-    monkeypatch.setattr(plain, "_gradients", recording_gradients)
-    return seen
 
 
 def train(base, **settings):

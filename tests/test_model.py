@@ -50,7 +50,7 @@ def packed(sequences):
 def test_a_packed_batch_gives_what_each_sequence_gives_alone(tiny, model_type, dropout, sequences):
     hf_model = load_model(tiny(model_type), HEADS, dropout, seed=0)
     network = network_of(copy.deepcopy(hf_model))
-    expected = torch.cat([stock(torch.tensor([sequence])).logits for sequence in sequences])
+    expected = torch.cat([hf_model(torch.tensor([sequence])).logits for sequence in sequences])
     _, actual = network(packed(sequences))
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
     for logits in (actual, expected):

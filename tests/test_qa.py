@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
 import metalearn
-from metalearn.config.settings import Lengths
+from metalearn.config.settings import Lengths, Task
 from metalearn.data.examples import Example
 from metalearn.data.store import TokenStore
 from metalearn.errors import UserError
@@ -21,7 +21,6 @@ from metalearn.tasks.qa.kind import QA
 from metalearn.tasks.qa.metric import match
 from tests.helpers import OPTIMISER, assert_same_weights, json_lines, weights
 from tests.reference import Reference, sample_rows
-from tests.test_methods import seen  # noqa: F401 (a fixture)
 from tests.test_readers import read
 from tests.tiny import SAMPLE
 
@@ -71,7 +70,7 @@ def test_every_layout_gives_the_same_questions(tmp_path, text):
         ("Where?", PASSAGE, [(14, "Rome")]),
         ("When?", PASSAGE, []),
     ]
-    assert kind_of_file(tmp_path / "a.json") == "qa"
+    assert kind_of_file(tmp_path / "a.json", Task()) == "qa"
 
 
 def test_bad_questions_are_counted_or_named(tmp_path):
@@ -99,7 +98,7 @@ def test_bad_questions_are_counted_or_named(tmp_path):
 def test_public_files_give_their_published_counts(real_data, name, questions, unanswerable):
     if not (real_data / name).exists():
         pytest.skip(f"{name} is not in METALEARN_DATA")
-    examples = read(real_data / name, kind=kind_of_file(real_data / name)).usable
+    examples = read(real_data / name, kind=kind_of_file(real_data / name, Task())).usable
     assert (len(examples), sum(not example.gold for example in examples)) == (
         questions,
         unanswerable,
@@ -206,7 +205,7 @@ class TwoHeads(Reference):
     ],
     ids=["reptile", "supervised"],
 )
-def test_qa_beside_nli_matches_plain_torch(base, tiny, seen, method, model_type):  # noqa: F811
+def test_qa_beside_nli_matches_plain_torch(base, tiny, seen, method, model_type):
     train = method | OPTIMISER | {"tasks": ["nli-en", "qa-fa"], "weight_decay": 0.5, "clip": 2.0}
     base |= {"model": str(tiny(model_type))}
     start, trained = (

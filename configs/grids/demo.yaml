@@ -1,9 +1,18 @@
 # A few minutes on two CPU cores: a small encoder, two ranks, and the bundled synthetic sample.
-extends: demo
+# Each method learns from English and Spanish, and is measured in three other languages.
+model: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
+sources: demo
+train: {tasks: [topics-en, topics-es, nli-en], shot: 2, lr: 1e-4}
+evaluate:
+  tasks: [topics-de, topics-fa, topics-sw]
+  shots: [0, 1, 4, 16]
+  draws: 3
+parallel: {ranks: 2}
 
 axes:
   method:
-    supervised: {train: {method: supervised, steps: 14, batch_size: 16}}
-    reptile: {train.method: reptile}
-    protonet: {train: {method: protonet, queries: 1, steps: 12, lr: 1e-4}}
-  finetune: [none, supervised]
+    none: {train: null}
+    supervised: {train: {method: supervised, steps: 24, batch_size: 16}}
+    reptile: {train: {method: reptile, steps: 4}}
+    protonet: {train: {method: protonet, queries: 1, steps: 16}}
+baseline: method=supervised

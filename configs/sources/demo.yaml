@@ -38,3 +38,28 @@ drop-fa-few:
   train: {path: ../sample/fa.drop-test.json, passages: 1-4}
   dev: {path: ../sample/fa.drop-test.json, passages: 5-6}
   test: {path: ../sample/fa.drop-test.json, passages: 7-}
+topics-en:
+  kind: classification
+  language: en
+  train: ../sample/en.topics-train.tsv
+  test: ../sample/en.topics-test.tsv
+topics-es:
+  kind: classification
+  language: es
+  train: ../sample/es.topics-train.tsv
+  test: ../sample/es.topics-test.tsv
+topics-de:
+  kind: classification
+  language: de
+  train: ../sample/de.topics-train.tsv
+  test: ../sample/de.topics-test.tsv
+topics-fa:
+  kind: classification
+  language: fa
+  train: ../sample/fa.topics-train.tsv
+  test: ../sample/fa.topics-test.tsv
+topics-sw:
+  kind: classification
+  language: sw
+  train: ../sample/sw.topics-train.tsv
+  test: ../sample/sw.topics-test.tsv

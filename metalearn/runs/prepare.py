@@ -53,6 +53,7 @@ class Preparer:
         self._tokeniser, self._leaks = TaskTokeniser(runtime, look_only), Leaks()
         self._stages: dict[str, Stage] = {}
         self._warn = functools.cache(log.warning)
+        self._first_with_head: dict[str, str] = {}
         self._pretrained = functools.cache(
             lambda name: find_model(name, runtime.cache, download=not look_only)
         )
@@ -123,7 +124,8 @@ class Preparer:
             self._warn(f"{data.name} has no train split to draw rows from, so it is evaluated at 0 shots only")
             possible = [one for one in possible if not one.shots]
         if not data.kind.choose_head(model.description.heads) and any(not one.shots for one in possible):
-            self._warn(f"A model that has no head for {data.name} gets no score on it at 0 shots")
+            first = self._first_with_head.setdefault(data.kind.head_name, data.name)
+            self._warn(f"A model with no head for tasks like {first} gets no score at 0 shots")
             possible = [one for one in possible if one.shots]
         return possible
 

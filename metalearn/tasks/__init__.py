@@ -44,12 +44,12 @@ def task_for_file(path: Path, settings: Document) -> tuple[Task, TaskKind]:
     """How to read a bare file: a task with `settings`, and its kind with the file's labels."""
     task = validate(Task, {key: value for key, value in settings.items() if value}, str(path))
     if not settings.get("kind"):
-        task = task.model_copy(update={"kind": _kind_of_file(path, task)})
+        task = task.model_copy(update={"kind": kind_of_file(path, task)})
     kind = task_kind(task.kind)
     return task, kind.with_labels(kind.find_labels([(path, task)], task.language))
 
 
-def _kind_of_file(path: Path, task: Task) -> str:
+def kind_of_file(path: Path, task: Task) -> str:
     """By its keys, columns and labels. A file that fits no kind is taken for NLI."""
     if path.suffix.lower() not in (".parquet", ".pq"):
         top = "".join(itertools.islice(Lines(path), _ROWS_TO_LOOK_AT))
