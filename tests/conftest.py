@@ -1,4 +1,5 @@
 import functools
+import json
 import os
 import shutil
 import threading
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from metalearn.process import tune_process
+lazy from metalearn.cli import app
 lazy from metalearn.engine import plain
 lazy from metalearn.engine.learner import Learner
 lazy from metalearn.engine.plain import PlainEngine
@@ -120,3 +122,15 @@ def seen(monkeypatch):
     monkeypatch.setattr(PlainEngine, "step", recording_step)
     monkeypatch.setattr(plain, "_gradients", recording_gradients)
     return seen
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs a command in this process, and gives its JSON."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        app([*map(str, arguments), "--json"], standalone_mode=False)
+        return json.loads(capsys.readouterr().out)
+
+    return run

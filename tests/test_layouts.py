@@ -72,6 +72,17 @@ EXPERIMENTS = {
         | {"tasks": ["drop-en", "nli-en", "qa-fa"], "shot": 1, "temperature": 9, "steps": 2},
         "drop_max_length": 64,
     },
+    "two label sets": {
+        "train": COMMON
+        | {
+            "method": "protonet",
+            "tasks": ["nli-en", "topics-en"],
+            "shot": 1,
+            "queries": 1,
+            "temperature": 9,
+            "steps": 5,
+        }
+    },
     "small memory": {
         "train": REPTILE | {"steps": 2},
         "memory": {"micro_batches": 3, "recompute": True},
@@ -106,7 +117,16 @@ EXPERIMENTS = {
     },
     "bf16, tiny steps": {"precision": "bf16", "train": REPTILE | {"lr": 1e-6}},
 }
-EXTRAS = ("with QA", "with DROP", "multi-task", "small memory", "frozen", "DReCa", "MAML")
+EXTRAS = (
+    "with QA",
+    "with DROP",
+    "multi-task",
+    "small memory",
+    "frozen",
+    "DReCa",
+    "MAML",
+    "two label sets",
+)
 FP32 = [name for name in EXPERIMENTS if not name.startswith("bf16") and name not in EXTRAS]
 BF16 = [name for name in EXPERIMENTS if name.startswith("bf16")]
 # name, ranks, shards, ZeRO stage
@@ -121,7 +141,7 @@ FP32_CASES = [
     *(("with QA", 4, 2, zero) for zero in (1, 2, 3)),
     *(("small memory", 4, 2, zero) for zero in (1, 2, 3)),
     *(("with DROP", 4, 2, zero) for zero in (2, 3)),
-    *((name, 2, 1, zero) for name in ("multi-task", "frozen") for zero in (1, 3)),
+    *((name, 2, 1, zero) for name in ("multi-task", "frozen", "two label sets") for zero in (1, 3)),
     *((name, 3, 1, 2) for name in EXTRAS),
 ]
 BF16_LAYOUTS = [(2, 1, 2), (4, 2, 1), (4, 2, 2), (4, 2, 3)]

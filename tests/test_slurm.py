@@ -317,3 +317,34 @@ print(json.dumps(server.runs))
         == json.loads((stage / "result.json").read_text())["dev_score"]
     )
     assert starts({"dir": stage})[0]["slurm_job"]
+
+
+def test_evaluations_run_in_one_job_behind_each_chain_and_reach_wandb(site):
+    chain = [{"tasks": ["nli-en"], "steps": 1}, {"tasks": ["topics-en"], "steps": 2}]
+    asked = {"tasks": ["topics-de", "nli-fa"], "shots": [0, 2], "draws": 4}
+    grid = {
+        "train": chain,
+        "evaluate": asked,
+        "axes": {"method": {"none": {"train": None}, "chain": {}}},
+    }
+    counts = ("to_run", "evaluations_to_run", "evaluation_jobs")
+    launched = site.launch(grid, "wandb.mode=offline")
+    assert [launched[key] for key in counts] == [2, 19, 2]
+    launched = site.launch(None, "wandb.mode=offline")
+    assert [launched[key] for key in counts] == [0, 0, 0]
+    assert (
+        "running or queued" in cli("clean", site.config, "--yes", prefix=INSIDE, check=False).stderr
+    )
+    site.drain()
+    assert len(list(site.out.glob("slurm/*_submitted.pkl"))) == 4
+    assert cli_json("status", site.config, prefix=INSIDE)["evaluations"] == {
+        "done": 19,
+        "total": 19,
+    }
+    (table,) = site.out.glob(
+        "wandb/summary-*/wandb/offline-run-*/files/media/table/language_by_shot*"
+    )
+    table = json.loads(table.read_text())
+    assert table["columns"][-2:] == ["0 shots", "2 shots"] and len(table["data"]) == 4
+    more = site.launch(None, "evaluate.tasks=topics-de,nli-fa,topics-sw", "--dry-run")
+    assert (more["to_run"], more["evaluation_jobs"]) == (0, 2)

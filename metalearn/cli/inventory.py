@@ -34,7 +34,7 @@ def clean(
 ) -> None:
     """Show the stages and evaluations that no grid needs, and remove them if you agree.
 
-    That includes whatever `metalearn run` made outside a grid.
+    That includes what `metalearn run` made with neither `evaluate` nor --cluster.
     """
     out, _ = api.find_out(*name_and_settings(arguments), cluster)
     shown = _unneeded(out)

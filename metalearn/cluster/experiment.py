@@ -80,7 +80,7 @@ def run_here(experiment: Experiment, name: str) -> dict[str, Any]:
         planned = plan.add(experiment, name)
         if experiment.evaluate and not in_sweep():
             cell = cell_record(Cell({"row": name}, [experiment]), [planned])
-            manifest = plan.manifest(name, [cell], runtime)
+            manifest = plan.manifest(_record_name(plan.out, name), [cell], runtime)
             manifest.save()
         for stage in plan.stages:
             StageFolder(plan.out, stage).tidy_after_a_kill()
@@ -102,6 +102,12 @@ def run_here(experiment: Experiment, name: str) -> dict[str, Any]:
         ):
             log_summary(before.manifest)
     return _results(experiment, before, {})
+
+
+def _record_name(out: Path, name: str) -> str:
+    """The experiment's name, unless a grid of several cells has been launched under it."""
+    is_taken = Manifest.is_launched(out, name) and len(Manifest.load(out, name).cells) > 1
+    return f"{name}-run" if is_taken else name
 
 
 def time_stage(experiment: Experiment, action: Action) -> dict[str, Any]:

@@ -51,6 +51,8 @@ def estimate_disk(
     final = sum(size for name, size in sizes.items() if name not in parents)
     by_rule = {"all": sum(sizes.values()), "final": max(waiting, final)}
     models = by_rule.get(keep, min(waiting + max(sizes.values(), default=0), sum(sizes.values())))
+    if keep == "best" and not any(one.recipe and one.recipe.target for one in stages):
+        models = by_rule["all"]  # with no target, none can be ruled out
     checkpoints = sorted(sizes[one.name] * _copies_in_checkpoint(one.recipe.method_settings()) for one in stages if one.recipe)
     existing = next(folder for folder in (out, *out.parents) if exists(folder))
     return DiskEstimate(models + adapted_models, _CHECKPOINTS * sum(checkpoints[-at_once:]), shutil.disk_usage(existing).free)

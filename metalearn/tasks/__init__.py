@@ -4,7 +4,6 @@ import itertools
 import pkgutil
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from metalearn.config.documents import Document, validate
@@ -13,7 +12,7 @@ from metalearn.data.text import Lines
 from metalearn.errors import UserError, suggestion
 from metalearn.tasks.base import TaskKind
 from metalearn.tasks.classification import Classification, plain
-from metalearn.tasks.nli import LABEL_OF, NLI
+from metalearn.tasks.nli import LABEL_OF
 
 # Import paths rather than classes, so that other ranks can find a user's kind too.
 KINDS = {
@@ -56,13 +55,15 @@ def kind_of_file(path: Path, task: Task) -> str:
         for kind, keys in _KEYS_OF_KINDS.items():
             if re.search(rf'(?<!\\)"({keys})"\s*:', top):
                 return kind
-    with suppress(UserError):
-        names = NLI().label_names([(path, task)], task.language)
+    try:
+        examples = Classification().read(path, task, task.language, with_gold=False)
+        has_pairs = any(one.second for one in itertools.islice(examples, _ROWS_TO_LOOK_AT))
+        names = Classification().label_names([(path, task)], task.language)
         labels = set(map(plain, itertools.islice(names, _ROWS_TO_LOOK_AT)))
-        # Pairs with integers are most often NLI whose labels have yet to be named.
-        if labels & LABEL_OF.keys() or all(label.removeprefix("-").isdecimal() for label in labels):
-            return "nli"
-    with suppress(UserError):
-        if next(Classification().label_names([(path, task)], task.language), None):
-            return "classification"
-    return "classification" if task.columns.keys() & set(Classification.text_fields) else "nli"
+    except UserError:
+        return "classification" if task.columns.keys() & set(Classification.text_fields) else "nli"
+    # Pairs with integers are most often NLI whose labels have yet to be named.
+    numbered = all(label.removeprefix("-").isdecimal() for label in labels)
+    if "entailment" in labels or (has_pairs and (numbered or labels & LABEL_OF.keys())):
+        return "nli"
+    return "classification"

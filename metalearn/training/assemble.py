@@ -68,7 +68,7 @@ def assemble(
         engine,
         stage.corpus(recipe.trained_on, "train"),
         stage.kinds,
-        recipe.seed,
+        stage.sampling_seed,
         made_tasks or {},
         runtime.memory.micro_batches,
         most_tokens_kept(runtime.memory, hf_model.config, dtype, world),

@@ -63,6 +63,15 @@ class Stage(StoredRecord):
         """The heads that it trains, with the exported one first."""
         return _distinct([task.kind.own_head for task in (self.exported, *self.data.values())])
 
+    @property
+    def sampling_seed(self) -> int:
+        """A stage that carries on with a task must not draw the same batches again."""
+        recipe = self.recipe
+        repeats = sum(seen.name in self.data for seen in self.earlier.history)
+        if not repeats or (recipe.parent and recipe.parent.label != recipe.label):
+            return recipe.seed
+        return int(digest([recipe.seed, repeats])[:8], 16)
+
     def describe(self, earlier_heads: list[Head] | None = None) -> ModelDescription:
         """Of its model, which keeps the heads that it started with."""
         seen = [
