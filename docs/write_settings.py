@@ -13,12 +13,15 @@ from metalearn.methods.dreca import DrecaSettings
 from metalearn.methods.episodic import EpisodicSettings
 
 PAGE = Path(__file__).with_name("settings.md")
-INTRODUCTION = """# Settings
-
-Written by `make docs`. Files are YAML 1.2, and their paths are relative to themselves. A file may start from another
-with `extends: FILE_OR_NAME`. On the command line, any setting is overridden as `train.shot=4` or `--train.shot=4`,
-and `finetune=null` removes a stage. An unknown setting is an error; one that belongs to another method is ignored.
-"""
+INTRODUCTION = (
+    "# Settings\n\n"
+    "Written by `make docs`. Files are YAML 1.2, and their paths are relative to themselves. "
+    "A file may start from another\n"
+    "with `extends: FILE_OR_NAME`. On the command line, any setting is overridden as "
+    "`train.shot=4` or `--train.shot=4`,\n"
+    "and `finetune=null` removes a stage. An unknown setting is an error; "
+    "one that belongs to another method is ignored.\n"
+)
 
 
 def rows(model, prefix="", inherited=None):

@@ -1,4 +1,4 @@
-"""Copies a launched grid's tables, and the scores and analyses of its finished stages, to a folder beside this file."""
+"""Copies a grid's tables, and its finished stages' scores and analyses, to a folder here."""
 
 import shutil
 import sys

@@ -1,8 +1,10 @@
-"""Writes the synthetic sample beside this file. Its phrases are model-written and its labels follow by rule.
+"""Writes the synthetic sample beside this file.
 
-A premise says that someone does something somewhere. Leaving out who or where gives an entailment, denying the deed
-or moving it a contradiction, and adding a companion a neutral pair. No premise is in two splits.
-A QA passage is a few such premises, and its question asks where someone is, who may not be in it.
+Its phrases are model-written and its labels follow by rule. A premise says that someone does
+something somewhere. Leaving out who or where gives an entailment, denying the deed or moving it a
+contradiction, and adding a companion a neutral pair. No premise is in two splits.
+
+A QA passage is a few such premises. Its question asks where someone is, who may not be in it.
 """
 
 import itertools
@@ -14,8 +16,8 @@ from pathlib import Path
 PHRASES = {
     "en": (
         "The teacher|The doctor|The farmer|The student|The driver|The cook",
-        "is eating/is not eating|is working/is not working|is singing/is not singing|is reading/is not reading"
-        "|is waiting/is not waiting|is dancing/is not dancing",
+        "is eating/is not eating|is working/is not working|is singing/is not singing"
+        "|is reading/is not reading|is waiting/is not waiting|is dancing/is not dancing",
         "in the garden|in the kitchen|at the station|in the park|at the market",
         "with a friend|with a neighbour|with two children",
     ),
@@ -27,15 +29,15 @@ PHRASES = {
     ),
     "de": (
         "Der Lehrer|Der Arzt|Der Bauer|Der Student|Der Fahrer|Der Koch",
-        "isst/isst nicht|arbeitet/arbeitet nicht|singt/singt nicht|liest/liest nicht|wartet/wartet nicht"
-        "|tanzt/tanzt nicht",
+        "isst/isst nicht|arbeitet/arbeitet nicht|singt/singt nicht|liest/liest nicht"
+        "|wartet/wartet nicht|tanzt/tanzt nicht",
         "im Garten|in der Küche|am Bahnhof|im Park|auf dem Markt",
         "mit einem Freund|mit einem Nachbarn|mit zwei Kindern",
     ),
     "fr": (
         "Le professeur|Le médecin|Le fermier|L'étudiant|Le chauffeur|Le cuisinier",
-        "mange/ne mange pas|travaille/ne travaille pas|chante/ne chante pas|lit/ne lit pas|attend/n'attend pas"
-        "|danse/ne danse pas",
+        "mange/ne mange pas|travaille/ne travaille pas|chante/ne chante pas|lit/ne lit pas"
+        "|attend/n'attend pas|danse/ne danse pas",
         "dans le jardin|dans la cuisine|à la gare|dans le parc|au marché",
         "avec un ami|avec un voisin|avec deux enfants",
     ),
@@ -53,10 +55,8 @@ SCENES = {"train": slice(0, 100), "dev": slice(100, 130), "test": slice(130, 180
 
 def sentence(language, person, deed, *circumstances):
     verb_last = language == "fa"
-    return (
-        " ".join([person, *circumstances, deed] if verb_last else [person, deed, *circumstances])
-        + "."
-    )
+    words = [person, *circumstances, deed] if verb_last else [person, deed, *circumstances]
+    return " ".join(words) + "."
 
 
 def rows(language, scenes, rng):

@@ -25,16 +25,16 @@ def load_experiment(
     overrides: Mapping[str, Any] | None = None,
     site: Document | None = None,
 ) -> Experiment:
-    """A `site`'s settings lie over the file's, and under the `overrides`."""
+    """Load an experiment. `site` overrides the file, and `overrides` overrides both."""
     if isinstance(config, Mapping):
         document, origin = resolve(config, Path.cwd()), "settings"
     else:
         document, origin = read_experiment(config), str(config)
     if document.keys() & {"axes", "rows"}:
         raise UserError(f"{origin} is a grid. Run it with `metalearn grid`")
-    return validate(
-        Experiment, merge(merge(document, site or {}), resolve(overrides or {}, Path.cwd())), origin
-    )
+    document = merge(document, site or {})
+    document = merge(document, resolve(overrides or {}, Path.cwd()))
+    return validate(Experiment, document, origin)
 
 
 def read_experiment(
@@ -47,12 +47,12 @@ def read_experiment(
 
 
 def resolve(settings: Mapping[str, Any], folder: Path, seen: tuple[Path, ...] = ()) -> Document:
-    """Settings written in `folder`, with dotted names nested, paths made absolute and `extends` followed."""
+    """Nest dotted names, make paths absolute from `folder`, and follow `extends`."""
     document = nested(settings)
     for key in ("out", "cache", "data_dir"):
         if isinstance(document.get(key), str):
             document[key] = _absolute(document[key], folder)
-    # These two are names unless something of that name is there.
+    # These two are paths if such a path exists, and otherwise hub or built-in names.
     for key, is_there in (("model", is_dir), ("sources", is_file)):
         if isinstance(document.get(key), str | Path):
             path = _absolute(document[key], folder)

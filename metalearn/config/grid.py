@@ -56,21 +56,26 @@ class GridSettings(Settings):
     """What a grid file may say besides an experiment's settings."""
 
     axes: Axes = {}
-    """Each axis is a setting with a list of values, or any name with a map from labels to settings."""
+    """Each axis is a setting with a list of values, or any name with a map from labels to
+    settings."""
     rows: list[Row] = []
     """Further cells."""
     baseline: str | None = None
     """The row or cell that all others are compared with, unless their row names another."""
     quoted: list[Quoted] = []
-    """Figures from elsewhere to show in the report, each with its `name`, `figure` and `citation`."""
+    """Figures from elsewhere to show in the report, each with its `name`, `figure` and
+    `citation`."""
     quoted_by_type: list[QuotedByType] = []
-    """The same for DROP: each has a `name`, and `figures` as in `{drop-de: {all: [EM, F1], number: [EM, F1]}}`."""
+    """The same for DROP: each has a `name`, and `figures` as in `{drop-de: {all: [EM, F1], number:
+    [EM, F1]}}`."""
     note: str = ""
     """What to know before comparing with `quoted_by_type`."""
     published_with: str | None = None
-    """The built-in grid that has the settings of the published figures. Cells that differ from it are marked."""
+    """The built-in grid that has the settings of the published figures. Cells that differ from it
+    are marked."""
     keep_models: KeepModels = "all"
-    """all; final, those that no stage starts from; best, each target's best on its dev set with its parent; or none."""
+    """all; final, those that no stage starts from; best, each target's best on its dev set with its
+    parent; or none."""
 
 
 @dataclass(frozen=True)
@@ -133,7 +138,7 @@ class Grid:
         return [replace(cell, baseline=self._baseline_of(cell, cells)) for cell in cells]
 
     def _baseline_of(self, cell: Cell, cells: list[Cell]) -> str | None:
-        """Of the cells that its `baseline` names, the one that shares most labels with it."""
+        """Return the name of the baseline cell that shares the most labels with `cell`."""
         if cell.baseline is None:
             return None
         named = [other for other in cells if cell.baseline in (other.name, other.labels.get("row"))]
@@ -156,7 +161,8 @@ class Grid:
         figures = [(figure, place) for place, listed in row.published.items() for figure in listed]
         if figures and len(figures) != len(combinations):
             raise UserError(
-                f"{self.name}: row {row.name} has {len(combinations)} cells and {len(figures)} figures"
+                f"{self.name}: row {row.name} has {len(combinations)} cells and {len(figures)} "
+                "figures"
             )
         for index, chosen in enumerate(combinations):
             figure, place = figures[index] if figures else (None, None)
@@ -190,10 +196,8 @@ class Grid:
     def _setting(self, axis: str, value: Any) -> Document:
         """The settings that a value stands for. Four axes have short names."""
         if axis == "languages":
-            names, own = (
-                value if isinstance(value, list) else str(value).split(","),
-                self._base.get("tasks", {}),
-            )
+            names = value if isinstance(value, list) else str(value).split(",")
+            own = self._base.get("tasks", {})
             return {
                 "train.tasks": [
                     name if name in own or "-" in str(name) else f"nli-{name}" for name in names
@@ -201,26 +205,25 @@ class Grid:
             }
         if axis in ("method", "finetune"):
             stage = "train" if axis == "method" else "finetune"
-            return {
-                stage: None
-                if value in (None, "none")
-                else value
-                if isinstance(value, dict)
-                else {"method": value}
-            }
+            if value in (None, "none"):
+                return {stage: None}
+            return {stage: value if isinstance(value, dict) else {"method": value}}
         if axis == "shot":
             return {f"{stage}.shot": value for stage in STAGE_SECTIONS}
         return {axis: value}
 
     def _combine(self, layers: list[Document]) -> Document:
-        """A stage that a cell removes stays removed, and an axis or override that only tunes one adds none."""
+        """Merge one cell's layers of settings.
+
+        A stage that any layer removes stays removed. A layer that only tunes a stage does not
+        create it.
+        """
         document = functools.reduce(merge, [*layers, self._last], self._base)
         row, *choices = layers
         for stage in STAGE_SECTIONS:
             removed = any(layer.get(stage, {}) is None for layer in (*layers, self._last))
-            asked_for = any(layer.get(stage) is not None for layer in (self._base, row)) or any(
-                _defines_a_stage(layer.get(stage)) for layer in choices
-            )
+            in_file = any(layer.get(stage) is not None for layer in (self._base, row))
+            asked_for = in_file or any(_defines_a_stage(layer.get(stage)) for layer in choices)
             if removed or not asked_for:
                 document[stage] = None
         return document
@@ -247,17 +250,16 @@ def _take_grid_settings(document: Document) -> Document:
 def _label(value: Any) -> str:
     if isinstance(value, dict):
         return ",".join(f"{key}:{_label(item)}" for key, item in value.items())
-    return (
-        "+".join(map(_label, value))
-        if isinstance(value, list)
-        else "none"
-        if value is None
-        else str(value)
-    )
+    if isinstance(value, list):
+        return "+".join(map(_label, value))
+    return "none" if value is None else str(value)
 
 
 def select(cells: list[Cell], only: Sequence[str]) -> list[Cell]:
-    """The cells that meet conditions like `shot=8` and `shot!=1`. Several `=` on one axis are alternatives."""
+    """The cells that meet conditions like `shot=8` and `shot!=1`.
+
+    Several `=` on one axis are alternatives.
+    """
     known = {f"{axis}={label}" for cell in cells for axis, label in cell.labels.items()}
     wanted: dict[str, set[str]] = {}
     for condition in only:

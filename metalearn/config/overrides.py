@@ -10,7 +10,10 @@ _LENGTHS = ("steps", "epochs")
 
 
 def parse_overrides(arguments: Iterable[str]) -> Document:
-    """Read `train.shot=4` and `--train.shot=4`. Values are YAML, or Python's as `wandb agent` writes them."""
+    """Read `train.shot=4` and `--train.shot=4`.
+
+    Values are YAML, or Python's as `wandb agent` writes them.
+    """
     overrides = {}
     for argument in arguments:
         key, equals, text = argument.removeprefix("--").partition("=")
@@ -42,7 +45,10 @@ def nested(settings: Mapping[str, Any]) -> Document:
 
 
 def merge(base: Document, changes: Document, lengths_displace: bool = True) -> Document:
-    """`base` with `changes` laid over it, section by section. A new length displaces one in the other unit."""
+    """Return `base` updated with `changes`, section by section.
+
+    With `lengths_displace`, a new `steps` removes an earlier `epochs`, and the reverse.
+    """
     merged = dict(base)
     if lengths_displace and any(changes.get(unit) is not None for unit in _LENGTHS):
         merged = {key: value for key, value in base.items() if key not in _LENGTHS}

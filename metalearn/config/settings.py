@@ -31,7 +31,9 @@ def _split_commas(value: Any) -> Any:
 
 
 def _one_or_many(value: Any) -> Any:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _without_repeats[T](values: list[T]) -> list[T]:
@@ -74,13 +76,15 @@ class ReadOptions(Settings):
     """How to read a file, where the file itself does not say."""
 
     columns: dict[str, str | PositiveInt] = {}
-    """The column of each field: its name in the header, or its number from 1 in a file with no header."""
+    """The column of each field: its name in the header, or its number from 1 in a file with no
+    header."""
     labels: Names | dict[str | int, str | None] | None = None
     """The labels' names, in the order of the file's integers; or a map to them (null: no gold)."""
     quoting: Literal["auto", "csv", "none"] = "auto"
     """Whether `"` encloses a field (csv) or is ordinary text (none)."""
     passages: Annotated[str, Field(pattern=r"^[1-9]\d*-\d*$")] | None = None
-    """For DROP, read only a range of the file's passages, counted from 1: like `1-4`, or `7-` for the rest."""
+    """For DROP, read only a range of the file's passages, counted from 1: like `1-4`, or `7-` for
+    the rest."""
 
     def takes(self, passage: int) -> bool:
         first, _, last = (self.passages or "1-").partition("-")
@@ -88,7 +92,10 @@ class ReadOptions(Settings):
 
 
 class Source(ReadOptions):
-    """One file of examples: on disk, at a URL, or a split of a hub data set. A bare string is a path or URL."""
+    """One file of examples: on disk, at a URL, or a split of a hub data set.
+
+    A bare string is a path or URL.
+    """
 
     path: Path | None = None
     """A file on disk."""
@@ -107,7 +114,8 @@ class Source(ReadOptions):
     split: str | None = None
     """The hub data set's split."""
     stand_in: str | None = None
-    """A path under `data_dir` that replaces the download when it exists. Alone, it is a file that has no download."""
+    """A path under `data_dir` that replaces the download when it exists. Alone, it is a file that
+    has no download."""
 
     @model_validator(mode="before")
     @classmethod
@@ -147,7 +155,8 @@ class Task(ReadOptions):
     test: Sources = []
     """The rows that only the final model sees."""
     swap_facts: bool = False
-    """For NLI, also train on three pairs made from each entailment, by replacing one of its rare words."""
+    """For NLI, also train on three pairs made from each entailment, by replacing one of its rare
+    words."""
 
     @model_validator(mode="after")
     def _swaps_need_nli(self) -> Self:
@@ -179,7 +188,7 @@ class StageSettings(Settings):
         "adam_beta1": 0.9,
         "ema_decay": 0,
     }
-    """A setting at such a value is no part of a stage's name, so adding one renames no stage."""
+    """Values that are left out of a stage's name, so that adding a setting renames no stage."""
 
     method: str = "supervised"
     """supervised, reptile, protonet, maml, protomaml, or one that you registered."""
@@ -190,19 +199,23 @@ class StageSettings(Settings):
     score: TaskNames = []
     """Further tasks to score this stage on."""
     examples_per_class: PositiveInt | None = None
-    """Train on only this many of the target's examples of each class (or questions). The seed picks them."""
+    """Train on only this many of the target's examples of each class (or questions). The seed picks
+    them."""
     steps: NonNegativeInt | None = None
     """The stage's length. 0 only scores the model."""
     epochs: PositiveFloat | None = None
-    """The length in passes over the data, instead of `steps`. With neither: 2 to train, 5 to fine-tune."""
+    """The length in passes over the data, instead of `steps`. With neither: 2 to train, 5 to
+    fine-tune."""
     lr: PositiveFloat = 1e-5
     """AdamW's learning rate."""
     reasoning_lr_factor: PositiveFloat = 10.0
     """How many times `lr` DROP's number-aware heads learn at."""
     frozen_layers: NonNegativeInt | None = None
-    """Leave the embeddings and this many of the lowest layers as they are. 0 freezes the embeddings alone."""
+    """Leave the embeddings and this many of the lowest layers as they are. 0 freezes the embeddings
+    alone."""
     layer_decay: float = Field(1.0, gt=0, le=1)
-    """Each layer, and then the embeddings, learn at this share of the rate above. The heads learn at `lr`."""
+    """Each layer, and then the embeddings, learn at this share of the rate above. The heads learn
+    at `lr`."""
     schedule: Literal["constant", "linear"] = "constant"
     """Whether the rate stays, or falls to 0 over the stage."""
     warmup: Fraction = 0.0
@@ -216,7 +229,8 @@ class StageSettings(Settings):
     clip: NonNegativeFloat = 5.0
     """The largest gradient norm. 0 turns clipping off."""
     ema_decay: Fraction = 0.0
-    """Score and keep a moving average of the weights, which fades by this factor at each step. 0 turns it off."""
+    """Score and keep a moving average of the weights, which fades by this factor at each step. 0
+    turns it off."""
     eval_every: PositiveInt | None = None
     """Steps between scorings on dev. The default is a fifth of the stage, and at least 20."""
 
@@ -264,7 +278,8 @@ class Memory(Settings):
     micro_batches: PositiveInt = 1
     """Passes that the gradient of each supervised or Reptile batch is accumulated over."""
     recompute: Literal["auto"] | bool = "auto"
-    """Checkpoint activations by layer. auto does so for a batch whose activations would fill a quarter of memory."""
+    """Checkpoint activations by layer. auto does so for a batch whose activations would fill a
+    quarter of memory."""
 
 
 class Checkpointing(Settings):
@@ -277,7 +292,10 @@ class Checkpointing(Settings):
 
 
 class MaxRows(Settings):
-    """A cap on each task's rows, for quick runs. The subset is random, and the same for every seed."""
+    """A cap on each task's rows, for quick runs.
+
+    The subset is random, and the same for every seed.
+    """
 
     train: PositiveInt | None = None
     """Training rows."""
@@ -291,7 +309,8 @@ class Wandb(Settings):
     """Where runs are logged."""
 
     mode: Literal["auto", "offline", "disabled"] = "auto"
-    """auto follows $WANDB_MODE, and otherwise is online if you are logged in and the server answers, else offline."""
+    """auto follows $WANDB_MODE, and otherwise is online if you are logged in and the server
+    answers, else offline."""
     project: str = Field(default_factory=lambda: os.environ.get("WANDB_PROJECT") or "metalearn")
     """The default is $WANDB_PROJECT, or else metalearn."""
     entity: str | None = None
@@ -324,19 +343,21 @@ class Runtime(Settings):
     parallel: Parallel = Parallel()
     memory: Memory = Memory()
     kernels: Kernels = "packed"
-    """How the encoder runs: packed, varlen, graphs, or auto for the fastest that each stage can use."""
+    """How the encoder runs: packed, varlen, graphs, or auto for the fastest that each stage can
+    use."""
     checkpoint: Checkpointing = Checkpointing()
     wandb: Wandb = Field(default_factory=Wandb)
 
     def with_ranks(self, ranks: int) -> Self:
-        """These settings for the ranks that there really are, which a scheduler or torchrun may decide."""
+        """These settings for the ranks that there really are, which a scheduler or torchrun may
+        decide."""
         if ranks % self.parallel.shards:
             raise UserError(
-                f"parallel.shards is {self.parallel.shards}, which does not divide the {ranks} rank(s)"
+                f"parallel.shards is {self.parallel.shards}, "
+                f"which does not divide the {ranks} rank(s)"
             )
-        return self.model_copy(
-            update={"parallel": self.parallel.model_copy(update={"ranks": ranks})}
-        )
+        parallel = self.parallel.model_copy(update={"ranks": ranks})
+        return self.model_copy(update={"parallel": parallel})
 
 
 class Lengths(Settings):
@@ -384,7 +405,8 @@ class Evaluate(Settings):
     draws: PositiveInt = 5
     """How many times those rows are drawn. Every model gets the same ones."""
     adapt: Annotated[Names, Field(min_length=1)] = ["auto"]
-    """prototypes, finetune, or a list. auto is prototypes where a task has labels, else finetune."""
+    """prototypes, finetune, or a list. auto is prototypes where a task has labels, else
+    finetune."""
     finetune: dict[str, Any] = {}
     """A stage's settings, for `adapt: finetune`. They lie over 100 steps of 16 rows at 5e-5."""
     save_models: bool = False

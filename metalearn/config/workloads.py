@@ -14,7 +14,7 @@ def workload_experiment(
     episodic = {"method": workload, "shot": shot, "steps": steps}
     on_target = {"train": None, "target": "nli-fa", "finetune": {"steps": steps}}
     settings: dict[str, dict[str, Any]] = {
-        # The paper's update, which is what the stock code beside it computes.
+        # The paper's update, as the reference implementation in the benchmark computes it.
         "reptile": {
             "train": episodic
             | {"way": 2, "outer_lr": 1, "outer_momentum": 0, "adam_state": "reset"}

@@ -23,7 +23,8 @@ class Schema:
     """The fields of a labelled example, in the order that a file without a header has them."""
     required: Sequence[str]
     unpack: Callable[[Any, Path], list[tuple[str, Any]] | None] = lambda value, path: None
-    """The rows of a nested JSON document, with their places, or None if the value is no such document."""
+    """The rows of a nested JSON document, with their places, or None if the value is no such
+    document."""
 
     is_data: Callable[[list[list[str]]], bool] = lambda rows: True
     """Whether a file's first rows, in which no header was recognised, can be read in `order`."""
@@ -32,7 +33,8 @@ class Schema:
         return replace(self, required=fields)
 
     def renamed(self, columns: Mapping[str, str | int], path: Path) -> Schema:
-        for field in columns.keys() - self.names.keys():
+        if unknown := columns.keys() - self.names.keys():
+            field = next(iter(unknown))
             raise UserError(
                 f"{path}: unknown field '{field}' in columns, {suggestion(field, self.names)}"
             )
@@ -45,9 +47,8 @@ class Schema:
 
     def is_header(self, cells: Sequence[str]) -> bool:
         found = set(map(_plain, cells))
-        return (
-            sum(any(_plain(name) in found for name in names) for names in self.names.values()) >= 2
-        )
+        fields = sum(any(_plain(name) in found for name in names) for names in self.names.values())
+        return fields >= 2
 
     def has_required(self, cells: Sequence[str]) -> bool:
         found = set(map(_plain, cells))
@@ -64,6 +65,7 @@ class Schema:
                 positions[field] = cells.index(name)
             elif field in self.required:
                 raise UserError(
-                    f"{path}: no {field} column among {', '.join(header)}. Name it with `columns: {{{field}: NAME}}`"
+                    f"{path}: no {field} column among {', '.join(header)}. Name it with `columns: "
+                    f"{{{field}: NAME}}`"
                 )
         return positions

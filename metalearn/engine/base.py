@@ -17,7 +17,7 @@ from metalearn.model.network import Network, Weights
 
 @dataclass(frozen=True)
 class Piece:
-    """The part of one parameter that this rank holds: which flat tensor it is in, and where on each side."""
+    """The part of a parameter that this rank holds, and where it lies in a flat tensor."""
 
     flat: int
     in_flat: slice
@@ -32,7 +32,7 @@ class Engine(ABC):
 
     forward: Callable[[Batch, str], tuple[Tensor, Tensor]]
     weights: Flat
-    """This rank's share of the fp32 master weights, but for frozen ones. Call `refresh` after changing them."""
+    """This rank's shard of the trainable fp32 weights. Call `refresh` after changing them."""
     _pieces: dict[str, Piece]
 
     def __init__(self, network: Network, mesh: Mesh, settings: StageSettings) -> None:
@@ -49,7 +49,8 @@ class Engine(ABC):
 
     @abstractmethod
     def step(self, loss: Tensor, lr: float, head: str) -> None:
-        """One clipped AdamW step on the sum of `loss` over the group's ranks, which all used `head`."""
+        """One clipped AdamW step on the sum of `loss` over the group's ranks, which all used
+        `head`."""
 
     @abstractmethod
     def accumulate(self, loss: Tensor) -> None:
@@ -63,7 +64,10 @@ class Engine(ABC):
         """Make the next forward pass use the master weights as they are now."""
 
     def changing(self, *flats: Flat) -> Iterator[list[Tensor]]:
-        """Matching stretches of the master weights and of `flats`, to change in place. It refreshes what is changed."""
+        """Yield matching slices of the master weights and of `flats`, to be changed in place.
+
+        The forward pass sees the changes once the iterator is exhausted.
+        """
         yield from (
             [weights.detach(), *others]
             for weights, *others in zip(self.weights, *flats, strict=True)
@@ -83,12 +87,15 @@ class Engine(ABC):
         return moments
 
     def model(self, trained: Flat | None = None) -> Weights:
-        """The frozen weights, with `trained` or else the present ones. Every rank of the group must call this."""
+        """Return the whole model: the frozen weights, plus `trained` or else the current ones.
+
+        Every rank of the group must call this.
+        """
         return self._frozen | self.gather(trained or self.weights)
 
     @torch.no_grad()
     def gather(self, flats: Flat) -> Weights:
-        """Whole tensors by name, with no trace of the layout. Every rank of the group must call this."""
+        """Join the shards into whole tensors, by name. Every rank of the group must call this."""
         whole = {}
         for name, shape in self._shapes.items():
             tensor = flats[0].new_zeros(shape.numel())

@@ -1,4 +1,4 @@
-"""Checkpoints that appear whole, hold no pickle, and load under any layout."""
+"""Checkpoints that are written atomically, hold no pickle, and load under any rank layout."""
 
 import logging
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Checkpoints:
         self._folder, self._engine, self._world = folder, engine, engine.mesh.world
 
     def save(self, progress: Progress, shared: State, own: State, best: Weights | None) -> None:
-        """`shared` is the state that all task groups have alike, and `own` what this group alone has."""
+        """Write a checkpoint. `shared` is the same in all task groups; `own` is this group's."""
         mesh, scratch = self._engine.mesh, self._folder / "saving"
         if self._world.leads:
             remove(scratch)
@@ -63,7 +63,10 @@ class Checkpoints:
         self._world.barrier()
 
     def restore(self, state: State) -> tuple[Progress, Weights | None]:
-        """Load the newest sound checkpoint into `state`. Returns its progress and its best weights."""
+        """Load the newest sound checkpoint into `state`.
+
+        Returns its progress and its best weights.
+        """
         folder = self._world.on_leader(self._newest_sound)
         if folder is None:
             return Progress(), None
@@ -78,9 +81,8 @@ class Checkpoints:
         if progress.best_step is None:
             return progress, None
         # Copied, because the file that they are mapped from will be deleted.
-        return progress, {
-            name: tensor.clone() for name, tensor in load_file(folder / "best.safetensors").items()
-        }
+        best = load_file(folder / "best.safetensors")
+        return progress, {name: tensor.clone() for name, tensor in best.items()}
 
     def _newest_first(self) -> list[Path]:
         return matching(self._folder, "step-*")[::-1]

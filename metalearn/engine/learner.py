@@ -125,7 +125,7 @@ class Learner:
         self._dropout.manual_seed(int(masks.integers(2**62)))
         if weights is None:
             embeddings, logits = self.engine.forward(batch, kind.head_name)
-        else:  # a second computation would no longer have these weights
+        else:  # recomputation would run after `weights` have been swapped out again
             batch = replace(batch, recompute=False)
             embeddings, logits = self._unsharded.forward_with(weights, batch, kind.head_name)
         facts = batch.targets, self.corpus.tasks[examples[places]], places

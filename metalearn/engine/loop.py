@@ -46,7 +46,7 @@ class Loop:
     def run(
         self, dev_scores: DevScores | None, checkpointing: Checkpointing, stop: StopRequest
     ) -> Weights:
-        """Returns the weights that did best on dev or, with nothing to choose on or between, the last."""
+        """Train, and return the weights that did best on dev, or the last if none were scored."""
         progress, steps = self.progress, self._method.steps
         eval_every = self._method.settings.eval_every or max(20, math.ceil(steps / 5))
         saved_at = time.monotonic()
@@ -54,26 +54,18 @@ class Loop:
             while progress.step < steps:
                 record = self._step()
                 show(progress.step, record["loss"])
-                if (
-                    dev_scores
-                    and eval_every < steps
-                    and (progress.step % eval_every == 0 or progress.step == steps)
-                ):
+                dev_is_due = progress.step % eval_every == 0 or progress.step == steps
+                if dev_scores and eval_every < steps and dev_is_due:
                     record |= self._select(dev_scores)
                 self._log(record)
                 stopping = self._world.any(bool(stop))
-                # The last step is followed by scoring and export, which cannot be stopped and saved.
-                minutes = (
-                    min(checkpointing.minutes, 1)
-                    if progress.step == steps
-                    else checkpointing.minutes
-                )
+                minutes = checkpointing.minutes
+                if progress.step == steps:
+                    # Scoring and export come next, and cannot be stopped and saved.
+                    minutes = min(minutes, 1)
                 overdue = self._world.any(time.monotonic() - saved_at >= 60 * minutes)
-                if (
-                    stopping
-                    or overdue
-                    or (checkpointing.steps and progress.step % checkpointing.steps == 0)
-                ):
+                at_interval = checkpointing.steps and progress.step % checkpointing.steps == 0
+                if stopping or overdue or at_interval:
                     self._save()
                     saved_at = time.monotonic()
                 if stopping:
@@ -102,11 +94,9 @@ class Loop:
         mean = sum(scores.values()) / len(scores)
         log.info("%s: step %d, %.2f on dev", self._title, self.progress.step, mean)
         if self.progress.best_score is None or mean >= self.progress.best_score:
-            self._best, self.progress.best_step, self.progress.best_score = (
-                weights,
-                self.progress.step,
-                mean,
-            )
+            self._best = weights
+            self.progress.best_step = self.progress.step
+            self.progress.best_score = mean
         return {"dev": mean, **{f"dev/{task}": score for task, score in scores.items()}}
 
     def _log(self, record: dict[str, float]) -> None:
@@ -122,9 +112,8 @@ class Loop:
         self._checkpoints.save(self.progress, self._shared, self._method.own_state(), self._best)
 
     def _require_finite_weights(self) -> None:
-        if self._world.any(
-            not all(flat.detach().sum().isfinite() for flat in self._method.engine.weights)
-        ):
+        finite = all(flat.detach().sum().isfinite() for flat in self._method.engine.weights)
+        if self._world.any(not finite):
             raise self._diverged("the weights are not finite")
 
     def _diverged(self, symptom: str) -> UserError:

@@ -23,10 +23,7 @@ def most_tokens_kept(memory: Memory, config: Any, dtype: torch.dtype, world: Wor
     if world.device.type == "cuda":
         size = torch.cuda.get_device_properties(world.device).total_memory
     else:
-        size = (
-            os.sysconf("SC_PHYS_PAGES")
-            * os.sysconf("SC_PAGE_SIZE")
-            // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        )
+        host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        size = host_memory // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     token = _KEPT_PER_HIDDEN_UNIT * config.hidden_size * config.num_hidden_layers * dtype.itemsize
     return _SHARE_OF_MEMORY * float(world.each(size).min()) / token

@@ -34,11 +34,10 @@ class Method[S: StageSettings](ABC):
     def __init__(self, settings: S, learner: Learner) -> None:
         self.settings, self.learner, self.engine = settings, learner, learner.engine
         per_epoch = self.steps_per_epoch()
-        self.steps = (
-            settings.steps
-            if settings.steps is not None
-            else math.ceil((settings.epochs or 0) * per_epoch)
-        )
+        if settings.steps is not None:
+            self.steps = settings.steps
+        else:
+            self.steps = math.ceil((settings.epochs or 0) * per_epoch)
         self._average = (
             [flat.detach().clone() for flat in self.engine.weights] if settings.ema_decay else None
         )
@@ -60,14 +59,12 @@ class Method[S: StageSettings](ABC):
     @classmethod
     def check_layout(cls, settings: S, runtime: Runtime) -> None:
         """Raise a UserError if the method cannot run on this layout, or with these kernels."""
-        shards = (
-            runtime.parallel.shards
-            if cls.runs_tasks_in_parallel(settings)
-            else runtime.parallel.ranks
-        )
+        parallel = runtime.parallel
+        shards = parallel.shards if cls.runs_tasks_in_parallel(settings) else parallel.ranks
         if runtime.kernels == "graphs" and shards > 1:
             raise UserError(
-                f"kernels={runtime.kernels} cannot run under ZeRO, which {settings.method} needs on these ranks"
+                f"kernels={runtime.kernels} cannot run under ZeRO, "
+                f"which {settings.method} needs on these ranks"
             )
 
     @classmethod
@@ -82,14 +79,20 @@ class Method[S: StageSettings](ABC):
         """Take the step with this number, counted from 0."""
 
     def look_ahead(self, step: int) -> None:
-        """Tell the learner what to `expect` of a step. With many passes in a step, the host is ahead without it."""
+        """Optionally pass the first batch of `step` to `learner.expect`, to prefetch it.
+
+        A method with many passes in a step gains little from this.
+        """
 
     def take_step(self, step: int) -> dict[str, float]:
-        """The step's losses and work. Reading them is the one point at which the host waits for the device."""
+        """Take a step, and return its losses and its counts of pairs and tokens.
+
+        Reading those is the only point at which the host waits for the device.
+        """
         self.step(step)
         if self._average:
             decay = self.settings.ema_decay
-            # Only the steps taken count, so the untrained weights have no part in a short stage's average.
+            # Bias correction, as in Adam: the starting weights get no part in the average.
             share = (1 - decay) / (1 - decay ** (step + 1))
             for average, weights in zip(self._average, self.engine.weights, strict=True):
                 average.lerp_(weights.detach(), share)
@@ -106,7 +109,7 @@ class Method[S: StageSettings](ABC):
         return {}
 
     def own_state(self) -> State:
-        """The same, where this task group alone holds it."""
+        """What a checkpoint needs besides the weights, where only this task group holds it."""
         return {}
 
     def model(self, scorer: Scorer) -> Weights:

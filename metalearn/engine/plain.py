@@ -15,9 +15,10 @@ from metalearn.engine.mesh import Mesh
 from metalearn.engine.optimizer import Flat, Moments, is_stepped, parameter_groups
 from metalearn.model.network import Network
 
-_ALIGNMENT = 256  # matrix kernels want each weight to start on a vector boundary, and the norm takes rows of this size
-# A CPU's update is bound by memory, so all of it is done to one chunk while that is in the cache.
-# A multiple of the alignment, so that no chunk is all gap.
+# Matrix kernels want each weight to start on a vector boundary. `_norm` uses rows of this size.
+_ALIGNMENT = 256
+# On a CPU the update is memory-bound, so each chunk is finished while it is in the cache.
+# The size is a multiple of the alignment, so that no chunk holds only padding.
 _CHUNK = {"cpu": 2**19, "cuda": 2**40}
 
 
@@ -54,9 +55,8 @@ class PlainEngine(Engine):
                 end += -(-size // _ALIGNMENT) * _ALIGNMENT
             self.weights.append(torch.zeros(end, device=mesh.world.device))
         self.scatter(self._parameters, self.weights)
-        self._working = [
-            flat.to(dtype) for flat in self.weights
-        ]  # in fp32, the master weights themselves
+        # In fp32, these are the master weights themselves.
+        self._working = [flat.to(dtype) for flat in self.weights]
         for name, view in self.views(self._working).items():
             self._parameters[name].data = view
         for name, frozen in self._frozen.items():
@@ -99,9 +99,9 @@ class PlainEngine(Engine):
         return self.views(self.gradients)
 
     def accumulate(self, loss: Tensor, weights: Mapping[str, Tensor] | None = None) -> None:
-        """The gradient is that of the model's parameters, or of the `weights` that stood in for them."""
+        """Add the gradient of `loss` for the parameters, or for `weights` that replaced them."""
         gradients = _gradients(loss, weights or self._parameters)
-        # Only copying is one kernel when the precisions differ.
+        # The first gradient is copied: with mixed precisions, copy_ is one kernel and add_ is not.
         combine = torch.foreach.add_ if self._accumulating else torch.foreach.copy_
         combine([self._gradient_views[name] for name in gradients], list(gradients.values()))
         self._accumulating = True
@@ -124,7 +124,7 @@ class PlainEngine(Engine):
         room = torch.empty(_CHUNK["cpu"])
 
         def in_fp32(chunk: _Chunk) -> Tensor:
-            """Made a chunk at a time, so that the whole gradient never goes through memory in fp32."""
+            """Convert one chunk, so that the whole gradient is never held in fp32."""
             gradient = room[: chunk.in_flat.stop - chunk.in_flat.start]
             places = [gradient[in_chunk] for _, _, in_chunk in chunk.parts]
             if sum(map(len, places)) < len(gradient):
@@ -154,7 +154,7 @@ class PlainEngine(Engine):
         lr: float,
         heads: Collection[str],
     ) -> None:
-        """The gradient comes twice: in any pieces for its norm, and in fp32 by chunk."""
+        """Take an AdamW step. `whole` is the gradient to clip by; `of_chunk` gives it in fp32."""
         moments, settings = self._moments, self._settings
         # Fused AdamW divides by this as it reads the gradients, which saves a pass over them.
         excess = ((_norm(whole) + 1e-6) / settings.clip).clamp(min=1.0) if settings.clip else None
@@ -162,7 +162,8 @@ class PlainEngine(Engine):
             group = self._groups[chunk.flat]
             if not is_stepped(group, heads):
                 continue
-            # Each call adds 1 to the count that it is given, so only a flat tensor's last chunk gets the real one.
+            # Each call adds 1 to the count that it is given, so only a flat tensor's last chunk
+            # gets the real one.
             count = moments.steps[chunk.flat]
             adamw(
                 [chunk.of(self.weights)],
@@ -193,30 +194,21 @@ class PlainEngine(Engine):
                 high, parts = min(low + size, len(flat)), []
                 for name, place in places.items():
                     if (start := max(place.start, low)) < (end := min(place.stop, high)):
-                        parts.append(
-                            (
-                                name,
-                                slice(start - place.start, end - place.start),
-                                slice(start - low, end - low),
-                            )
-                        )
+                        in_parameter = slice(start - place.start, end - place.start)
+                        parts.append((name, in_parameter, slice(start - low, end - low)))
                 yield _Chunk(index, slice(low, high), parts, is_last=high == len(flat))
 
 
 def _gradients(loss: Tensor, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return dict(
-        zip(
-            weights,
-            torch.autograd.grad(loss, list(weights.values()), materialize_grads=True),
-            strict=True,
-        )
-    )
+    gradients = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
+    return dict(zip(weights, gradients, strict=True))
 
 
 def _norm(gradients: list[Tensor]) -> Tensor:
     if gradients[0].device.type != "cpu":
         return torch.stack(torch.foreach.norm(gradients)).norm()
-    # torch adds up a whole vector on one thread, and would copy it to do so in fp32. Rows go to all threads.
+    # torch takes a vector's norm on one thread, and would copy it to fp32 first. The norms of
+    # rows are spread over all threads.
     rows = [
         one.view(-1, _ALIGNMENT) if len(one) % _ALIGNMENT == 0 else one[None].float()
         for one in gradients

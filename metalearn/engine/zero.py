@@ -1,7 +1,7 @@
 """The engine for a group of several ranks: DeepSpeed ZeRO.
 
-All use of DeepSpeed's internals is in this file. Its public route to the master weights gathers every
-parameter in turn; its flat partitions let Reptile reset and all-reduce them shard by shard.
+All use of DeepSpeed's internals is in this file. Its public route to the master weights gathers
+every parameter in turn. Its flat partitions let Reptile reset and all-reduce them shard by shard.
 """
 
 import logging
@@ -43,15 +43,11 @@ class ZeroEngine(Engine):
         )
         self.forward = self._deepspeed
         if level == 3:
-            self.weights, pieces = (
-                self._zero.fp32_partitioned_groups_flat,
-                self._pieces_of_each_parameter(),
-            )
+            self.weights = self._zero.fp32_partitioned_groups_flat
+            pieces = self._pieces_of_each_parameter()
         else:
-            self.weights, pieces = (
-                self._zero.single_partition_of_fp32_groups,
-                self._pieces_of_each_group(),
-            )
+            self.weights = self._zero.single_partition_of_fp32_groups
+            pieces = self._pieces_of_each_group()
         self._pieces = {names[parameter]: piece for parameter, piece in pieces}
         # DeepSpeed makes its master weights from ones already rounded to bf16.
         self.scatter(original, self.weights)
@@ -111,14 +107,9 @@ class ZeroEngine(Engine):
             ):
                 start, end = max(offset, low), min(offset + parameter.numel(), low + len(flat))
                 if start < end:
-                    yield (
-                        parameter,
-                        Piece(
-                            index,
-                            slice(start - low, end - low),
-                            slice(start - offset, end - offset),
-                        ),
-                    )
+                    in_flat = slice(start - low, end - low)
+                    in_parameter = slice(start - offset, end - offset)
+                    yield parameter, Piece(index, in_flat, in_parameter)
 
     def _pieces_of_each_parameter(self) -> Iterator[tuple[Tensor, Piece]]:
         """ZeRO 3 cuts each parameter into equal shards, and lays this rank's end to end."""
@@ -126,20 +117,16 @@ class ZeroEngine(Engine):
             offset = 0
             for parameter in parameters:
                 size = parameter.partition_numel()
-                start, end = (
-                    self.mesh.shard * size,
-                    min((self.mesh.shard + 1) * size, parameter.ds_numel),
-                )
+                start = self.mesh.shard * size
+                end = min(start + size, parameter.ds_numel)
                 if start < end:
-                    yield (
-                        parameter,
-                        Piece(index, slice(offset, offset + end - start), slice(start, end)),
-                    )
+                    in_flat = slice(offset, offset + end - start)
+                    yield parameter, Piece(index, in_flat, slice(start, end))
                 offset += size
 
 
 class _GroupAsWorld:
-    """Tells DeepSpeed that its data-parallel ranks are one task group, and that the model is not split."""
+    """Tells DeepSpeed to be data-parallel over one task group, with no model parallelism."""
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
@@ -174,8 +161,10 @@ def import_deepspeed(device: torch.device) -> Any:
         "ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning, r"deepspeed|torch"
     )
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    deepspeed.ops.__compatible_ops__ = {}  # else it spends 40 s compiling an operator that we never call
-    # This check of ZeRO 3 spans the world, and would hang: task groups do not step in time with each other.
+    # Otherwise it spends 40 s compiling an operator that we never call.
+    deepspeed.ops.__compatible_ops__ = {}
+    # This check of ZeRO 3 spans the world, and would hang: task groups do not step in time with
+    # each other.
     partitioned_param_coordinator.assert_ints_same_as_other_ranks = lambda _: None
     return deepspeed
 

@@ -1,4 +1,4 @@
-"""A model that is only read: its answers, and its embeddings of texts."""
+"""Inference with a fixed model: its predictions, and its embeddings of texts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -86,10 +86,10 @@ class FrozenModel:
         logits_of: Callable[[Encoding], np.ndarray],
         encoding: Encoding | None = None,
     ) -> np.ndarray:
-        """Logits that give fp32's predictions, while most rows run in bf16 alone.
+        """Return logits that predict as fp32 would, while running most rows only in bf16.
 
-        The closest calls are run again in fp32, until every call that is left has a margin well
-        above the largest error that this has shown.
+        The rows with the smallest margin between their top two logits are run again in fp32, until
+        every other margin is well above the largest bf16 error seen so far.
         """
         logits = logits_of(encoding or self.encode(store, kind))
         if self._is_exact:

@@ -146,11 +146,9 @@ def _kind_and_language(model: Pretrained, task: str | None) -> tuple[TaskKind, s
 
 
 def _kind_with_labels(labels: Sequence[str]) -> TaskKind:
+    head = Head(type="classifier", labels=tuple(labels)).name
     for nli_labels in (NLI.labels, TWO_LABELS):
-        if (
-            Head(type="classifier", labels=tuple(labels)).name
-            == Head(type="classifier", labels=nli_labels).name
-        ):
+        if head == Head(type="classifier", labels=nli_labels).name:
             return NLI().with_labels(nli_labels)
     return Classification().with_labels(labels)
 
@@ -168,7 +166,12 @@ def _kind_of_support(support: Source, reading: dict[str, Any]) -> TaskKind:
 
 def _from_item(item: str | Sequence[str], kind: TaskKind, with_gold: bool) -> Example:
     takes_one_text = isinstance(kind, Classification) and not isinstance(kind, NLI)
-    parts = [item] if isinstance(item, str) else list(item) if isinstance(item, Sequence) else []
+    if isinstance(item, str):
+        parts = [item]
+    elif isinstance(item, Sequence):
+        parts = list(item)
+    else:
+        parts = []
     texts = (parts[:-1] if with_gold else parts)[:2]
     if len(texts) < (1 if takes_one_text else 2):
         expected = "one or two texts" if takes_one_text else "two texts"

@@ -54,7 +54,7 @@ class EvaluationResult(Evaluation, StoredRecord):
 
 @dataclass(frozen=True)
 class EvaluationFolder:
-    """An evaluation lies under the digest of the weights that it scored, and is never edited."""
+    """One evaluation's folder. It is filed under the model's digest, and never edited."""
 
     out: Path
     model: str

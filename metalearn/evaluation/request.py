@@ -41,7 +41,7 @@ class TaskRequest(Record):
 
 
 def narrowed(requests: Iterable[TaskRequest], names: Collection[str]) -> list[TaskRequest]:
-    """The requests for just these evaluations, each once, and with a task's side by side."""
+    """Cut the requests down to the named evaluations, without repeats and sorted by task."""
     left, kept = set(names), []
     for request in sorted(requests, key=lambda request: request.data.name):
         if (part := request.only(left)).evaluations:
@@ -73,9 +73,10 @@ def evaluation_name(
     settings: dict[str, Any],
     dev_rows: list[int] | None,
 ) -> str:
-    """Named by all that decides its result, but for the model, whose digest names its place.
+    """Name an evaluation by a hash of all that decides its result, except the model.
 
-    `dev_rows` are those that are scored, where some are held out.
+    The model's digest names the parent folder. `dev_rows` are the dev rows that are scored, if
+    some are held out.
     """
     used = data if evaluation.shots else data.only(*SCORED_SPLITS)
     identity = [

@@ -1,4 +1,4 @@
-"""The model that is being evaluated, with what it has already worked out."""
+"""The model that is being evaluated, with its cached encodings and predictions."""
 
 import functools
 from pathlib import Path
@@ -41,8 +41,9 @@ class Subject:
         return self._encodings[key]
 
     def predictions(self, data: TaskData, split: str, precision: str) -> Predictions:
-        """By the model's own head."""
-        (key, store), kind = self._look_up(data, split, precision), data.kind
+        """Predict a split with the model's own head."""
+        key, store = self._look_up(data, split, precision)
+        kind = data.kind
         if key not in self._predictions:
             encoding = self.encoding(data, split, precision) if kind.head == "classifier" else None
             outputs = self.frozen(precision).outputs(store, kind, encoding)

@@ -20,7 +20,10 @@ METHODS = {
 
 
 def register_method(name: str, method: type[Method[Any]]) -> None:
-    """Make `method: NAME` valid. To run on several ranks, the class must be in a module that they can import."""
+    """Make `method: NAME` valid.
+
+    To run on several ranks, the class must be in a module that they can import.
+    """
     METHODS[name] = f"{method.__module__}:{method.__qualname__}"
 
 

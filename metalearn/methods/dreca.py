@@ -50,7 +50,7 @@ class DrecaSettings(Settings):
 
 
 class Cluster(Record):
-    """One cluster, as people see it."""
+    """A summary of one cluster, for reports."""
 
     label: str
     cluster: int

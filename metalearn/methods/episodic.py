@@ -136,5 +136,6 @@ def require_examples(
         for label, count in sizes[task].items():
             if count < needed:
                 raise UserError(
-                    f"{task} has {count} training examples of {label}, and an episode needs {needed}"
+                    f"{task} has {count} training examples of {label}, "
+                    f"and an episode needs {needed}"
                 )

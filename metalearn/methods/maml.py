@@ -46,7 +46,7 @@ class MamlSettings(EpisodicSettings):
 
 
 class Maml(Episodic[MamlSettings]):
-    """Each rank adapts whole weights to its slots of the queue, and the ranks add their gradients."""
+    """MAML. Each rank adapts the whole model to its tasks, and the ranks sum their gradients."""
 
     Settings = MamlSettings
 
@@ -62,7 +62,8 @@ class Maml(Episodic[MamlSettings]):
     def check_layout(cls, settings: MamlSettings, runtime: Runtime) -> None:
         if runtime.parallel.shards > 1:
             raise UserError(
-                f"{settings.method} adapts whole weights on each rank, which ZeRO cannot shard. Set parallel.shards=1"
+                f"{settings.method} adapts whole weights on each rank, which ZeRO cannot shard. "
+                "Set parallel.shards=1"
             )
 
     def steps_per_epoch(self) -> int:
@@ -97,9 +98,8 @@ class Maml(Episodic[MamlSettings]):
                 for pool in pools
             ]
         )
-        return drawn[:, : multiple * settings.shot].ravel(), drawn[
-            :, multiple * settings.shot :
-        ].ravel()
+        shot = multiple * settings.shot
+        return drawn[:, :shot].ravel(), drawn[:, shot:].ravel()
 
     def adapt(self, weights: Weights, support: np.ndarray, step: int, slot: int) -> Weights:
         for inner in range(1, self.settings.inner_steps + 1):
@@ -128,7 +128,7 @@ class ProtoMamlSettings(MamlSettings):
 
 
 class ProtoMaml(Maml):
-    """Triantafillou et al. 2020: each task's output layer starts from the prototypes of its support set."""
+    """ProtoMAML (Triantafillou et al. 2020): a task's output layer starts from its prototypes."""
 
     Settings = ProtoMamlSettings
     settings: ProtoMamlSettings
@@ -142,7 +142,8 @@ class ProtoMaml(Maml):
         outputs = self.learner.forward(
             support, step, slot, self.settings.inner_steps + 1, weights=weights
         )
-        # The support set is drawn class by class. The outer gradient reaches the encoder through these too.
+        # The support set is drawn class by class. The outer gradient reaches the encoder through
+        # these too.
         prototypes = outputs.embeddings.unflatten(0, (-1, self.settings.shot)).mean(1)
         start = with_prototypes(weights, self.learner.output_layer(outputs.kind), prototypes)
         cut_off = {name: weight.detach().requires_grad_() for name, weight in start.items()}

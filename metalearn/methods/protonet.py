@@ -1,4 +1,4 @@
-"""Prototypical networks: classify each query by its distance to the mean of each class's support examples.
+"""Prototypical networks: classify a query by its distance to each class's mean support example.
 
 loss = dce_weight * DCE + ce_weight * CE        (Eq. 11)
 """
@@ -48,7 +48,8 @@ class ProtoNetSettings(EpisodicSettings):
     def _trains_what_predicts(self) -> Self:
         if self.ce_weight == 0 and (self.predict == "head" or self.dce_weight == 0):
             raise ValueError(
-                "ce_weight 0 leaves the head untrained: it needs predict=prototypes and a dce_weight"
+                "ce_weight 0 leaves the head untrained: "
+                "it needs predict=prototypes and a dce_weight"
             )
         return self
 
@@ -104,9 +105,8 @@ class ProtoNet(Episodic[ProtoNetSettings]):
 
         class_sums = learner.sum_over_shards(supports_class.float().T @ outputs.embeddings)
         prototypes = class_sums / (len(support) / len(classes))  # Eq. 4
-        distances = settings.distance_scale * (
-            outputs.embeddings[:, None] - prototypes
-        ).square().sum(-1)
+        offsets = outputs.embeddings[:, None] - prototypes
+        distances = settings.distance_scale * offsets.square().sum(-1)
         dce = -((-distances).log_softmax(-1) * in_class).sum(-1)  # Eq. 5 and 6
 
         losses = settings.dce_weight * dce + settings.ce_weight * outputs.losses()

@@ -32,15 +32,18 @@ class ReptileSettings(EpisodicSettings):
     queue: PositiveInt = 4
     """Tasks in an outer step, whatever the number of ranks."""
     update: Literal["parallel", "serial"] = "parallel"
-    """parallel starts every task from the same weights (Eq. 3); serial starts each where the last one ended."""
+    """parallel starts every task from the same weights (Eq. 3); serial starts each where the last
+    one ended."""
     outer_lr: PositiveFloat = 1.2
     """The outer step, beta. For serial, the default is 1."""
     outer_schedule: Literal["constant", "linear", "late"] = "late"
-    """Whether beta stays, falls to 0 over the stage, or does so in its last 30%. For serial, the default is linear."""
+    """Whether beta stays, falls to 0 over the stage, or does so in its last 30%. For serial, the
+    default is linear."""
     outer_momentum: Fraction = 0.5
     """Nesterov momentum on the outer step. For serial, the default is 0."""
     adam_state: Literal["reset", "keep", "variance"] = "variance"
-    """Reset Adam for each task, or keep it by queue slot. variance is keep with `adam_beta1=0`. For serial, keep."""
+    """Reset Adam for each task, or keep it by queue slot. variance is keep with `adam_beta1=0`. For
+    serial, keep."""
 
     @model_validator(mode="before")
     @classmethod
@@ -53,15 +56,15 @@ class ReptileSettings(EpisodicSettings):
 
     def identity(self) -> dict[str, Any]:
         """`variance` differs from `keep` only in its default for `adam_beta1`."""
-        return super().identity() | {
-            "adam_state": "reset" if self.adam_state == "reset" else "keep"
-        }
+        adam_state = "reset" if self.adam_state == "reset" else "keep"
+        return super().identity() | {"adam_state": adam_state}
 
     @property
     def optimiser_copies(self) -> int:
-        adam_states = (
-            0 if self.adam_state == "reset" else self.queue if self.update == "parallel" else 1
-        )
+        if self.adam_state == "reset":
+            adam_states = 0
+        else:
+            adam_states = self.queue if self.update == "parallel" else 1
         return 2 * adam_states + bool(self.outer_momentum)
 
 
@@ -84,10 +87,8 @@ class Reptile(Episodic[ReptileSettings]):
         return settings.update == "parallel"
 
     def steps_per_epoch(self) -> int:
-        return math.ceil(
-            self.episodes_per_epoch(self.settings.inner_steps * self.settings.shot)
-            / self.settings.queue
-        )
+        episodes = self.episodes_per_epoch(self.settings.inner_steps * self.settings.shot)
+        return math.ceil(episodes / self.settings.queue)
 
     def shared_state(self) -> State:
         return {"velocity": self._velocity} if self._velocity else {}
@@ -105,9 +106,8 @@ class Reptile(Episodic[ReptileSettings]):
         batches = [self.inner_batches(task, step, slot) for slot, task in enumerate(queue)]
         # Taken only now, because a checkpoint is loaded after the method is made.
         self._theta = self._theta or self.learner.copy_weights()
-        for slot in (
-            list(self._moments) if self._moments_per_slot else self.learner.my_slots(batches)
-        ):
+        slots = list(self._moments) if self._moments_per_slot else self.learner.my_slots(batches)
+        for slot in slots:
             self._choose_adam_state(slot)
             for inner, batch in enumerate(batches[slot]):
                 self.learner.fit(batch, self.lr(step), step, slot, inner)
@@ -146,10 +146,8 @@ class Reptile(Episodic[ReptileSettings]):
                 velocity.mul_(settings.outer_momentum).add_(delta)
                 delta.add_(velocity, alpha=settings.outer_momentum)
         left = 1 - step / self.steps
-        share = {"constant": 1, "linear": left, "late": min(1, left / _LATE_FALL)}[
-            settings.outer_schedule
-        ]
-        beta = settings.outer_lr * share
+        shares = {"constant": 1, "linear": left, "late": min(1, left / _LATE_FALL)}
+        beta = settings.outer_lr * shares[settings.outer_schedule]
         for weights, theta, delta in self.learner.changing(self._theta, self._delta):
             weights.copy_(theta.add_(delta, alpha=beta))
             delta.zero_()

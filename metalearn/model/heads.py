@@ -84,7 +84,7 @@ def with_prototypes(
     That rule is linear in the embedding x: it picks the largest 2 mu . x - |mu|^2.
     """
     matrix, bias = 2 * scale * prototypes, -scale * prototypes.square().sum(-1)
-    # What all classes share decides nothing, and would cost bf16 its precision.
+    # Subtracting the mean over classes changes no prediction, and keeps precision in bf16.
     return {
         **weights,
         f"{layer}.weight": matrix - matrix.mean(0),

@@ -20,7 +20,7 @@ _UNUSED_LABELS = ("LABEL_0", "LABEL_1", "LABEL_2")
 
 
 def load_model(folder: Path, heads: Sequence[Head], dropout: float = 0.0, seed: int = 0) -> Any:
-    """The model with each of `heads`: the folder's own where it has one, and else a new one."""
+    """Load a model with `heads`. Each has the folder's weights if it has any, or else new ones."""
     label_heads = [head for head in heads if head.labels]
     labels = label_heads[0].labels if label_heads else _UNUSED_LABELS
     hf_model = _load_classifier(folder, labels, dropout, seed)
@@ -90,7 +90,7 @@ def _is_dropout(key: str, value: Any) -> bool:
 
 
 def _saved_head_tensors(hf_model: Any, folder: Path) -> dict[str, Tensor]:
-    """The tensors that transformers may have passed over."""
+    """Read the saved head tensors, which transformers may not have loaded."""
     prefixes = tuple(f"{name}." for name in (output_layer_name(hf_model), *HEAD_MODULES.values()))
     saved: dict[str, Tensor] = {}
     for path in weight_files(folder):

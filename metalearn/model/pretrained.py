@@ -69,7 +69,9 @@ class Pretrained:
     @property
     def max_length(self) -> int | None:
         positions = self.config.get("max_position_embeddings")
-        return positions and positions - 2 * (self.config["model_type"] in ROBERTA_FAMILY)
+        if positions and self.config["model_type"] in ROBERTA_FAMILY:
+            return positions - 2
+        return positions
 
 
 def find_model(name: str, cache: Path, download: bool = True) -> Pretrained:
@@ -155,7 +157,8 @@ def _from_hub(name: str, download: bool) -> Path:
         allow_patterns=["config.json", *_WEIGHTS, *_TOKENIZER],
         ignore_patterns=["*/*"],
     )
-    # A copy on disk comes first: compute nodes are often offline, and a model must not change under its user.
+    # A copy on disk comes first: compute nodes are often offline, and a model must not change under
+    # its user.
     with suppress(FileNotFoundError, ValueError):
         folder = Path(snapshot(local_files_only=True))
         if all(_files(folder, patterns) for patterns in (("config.json",), _WEIGHTS, _TOKENIZER)):
@@ -166,7 +169,8 @@ def _from_hub(name: str, download: bool) -> Path:
     try:
         folder = Path(snapshot())
         if not revision and not _files(folder, _WEIGHTS):
-            # For an older model with pickled weights alone, the hub's converter offers safetensors in a pull request.
+            # For an older model with pickled weights alone, the hub's converter offers safetensors
+            # in a pull request.
             offers = get_repo_discussions(
                 repository, author=_CONVERTER, discussion_type="pull_request"
             )

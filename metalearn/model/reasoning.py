@@ -33,13 +33,8 @@ class ReasoningLogits(NamedTuple):
         *of_tokens, numbers = (
             logits[:, width:].unflatten(1, (-1, sum(_OF_A_TOKEN))).split(list(_OF_A_TOKEN), 2)
         )
-        return cls._make(
-            [
-                *of_sequence,
-                *of_tokens,
-                torch.cat([constants, numbers.flatten(1)], 1).unflatten(1, (-1, 2)),
-            ]
-        )
+        operands = torch.cat([constants, numbers.flatten(1)], 1).unflatten(1, (-1, 2))
+        return cls._make([*of_sequence, *of_tokens, operands])
 
 
 class ReasoningHead(nn.Module):

@@ -49,7 +49,7 @@ def task_for_file(path: Path, settings: Document) -> tuple[Task, TaskKind]:
 
 
 def kind_of_file(path: Path, task: Task) -> str:
-    """By its keys, columns and labels. A file that fits no kind is taken for NLI."""
+    """Guess a file's kind from its keys, columns and labels. The fallback is NLI."""
     if path.suffix.lower() not in (".parquet", ".pq"):
         top = "".join(itertools.islice(Lines(path), _ROWS_TO_LOOK_AT))
         for kind, keys in _KEYS_OF_KINDS.items():

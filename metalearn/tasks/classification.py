@@ -92,7 +92,7 @@ class Classification(TaskKind):
             yield example
 
     def find_labels(self, files: Files, language: str | None) -> tuple[str, ...]:
-        """In a fixed order, so that tasks with the same labels can share a head."""
+        """Return the files' labels in a fixed order, so that tasks can share a head."""
         if type(self).labels:
             return ()
         spellings: dict[str, Counter[str]] = {}
@@ -198,7 +198,7 @@ class Classification(TaskKind):
         return {plain(label): number for number, label in enumerate(self.labels)}
 
     def _meaning(self, prediction: Any) -> str:
-        """A predicted label, as `plain` gives the gold one. A gold file need not hold them all."""
+        """Normalise a predicted label for comparison. It need not occur in the gold file."""
         return plain(prediction)
 
     def _is_pair(self, example: Example) -> bool:

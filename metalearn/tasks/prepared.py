@@ -31,7 +31,7 @@ class Split(Record):
 
     store: Path
     digest: str
-    """Of the tokens and labels, so that it does not depend on a file's place or format."""
+    """A hash of the tokens and labels, which does not depend on a file's place or format."""
     files: list[DataFile]
 
 
@@ -104,9 +104,8 @@ class TaskData(Record):
         held_out = {}
         for split in sorted(self.splits.keys() - {"test"}):
             store = open_store(self.splits[split].store)
-            if rows := np.unique(
-                store.rows[in_test_sets(store, self.language, test_sets)]
-            ).tolist():
+            in_test = in_test_sets(store, self.language, test_sets)
+            if rows := np.unique(store.rows[in_test]).tolist():
                 held_out[split] = rows
         return self.model_copy(update={"held_out": held_out})
 

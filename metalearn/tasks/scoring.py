@@ -48,7 +48,10 @@ def score(
     if not scores:
         raise UserError(f"{gold} has no row with a gold answer")
     if unused:
-        stray = f"{origin} has {len(unused):,} prediction(s) that {gold} has no row for, like {' '.join(min(unused))}"
+        stray = (
+            f"{origin} has {len(unused):,} prediction(s) that {gold} has no row for, "
+            f"like {' '.join(min(unused))}"
+        )
         if any(key == "row" for key, _ in unused):
             raise UserError(stray)
         # ids tell which belong together, so a gold file may be part of a larger set.
@@ -80,21 +83,19 @@ def _is_answer_map(value: dict[str, Any]) -> bool:
 
 
 def _by_key(records: Iterable[tuple[int, Any]], origin: str, kind: TaskKind) -> dict[Key, Any]:
-    """By `id` if a record has one, else by `row`, else by its own place."""
+    """Index predictions by `id` if they have one, else by `row`, else by their position."""
     predicted: dict[Key, Any] = {}
     for place, (line, record) in enumerate(records, start=1):
         if not isinstance(record, dict) or "prediction" not in record:
             raise UserError(f"{origin}, line {line}: expected an object with a `prediction`")
         row = str(record.get("row", place)).removesuffix(".0")  # as pandas may have saved it
         key = ("id", str(record["id"])) if "id" in record else ("row", row)
-        if predicted.get(key, record["prediction"]) != record["prediction"] or (
-            key in predicted and key[0] == "row"
-        ):
+        conflicts = predicted.get(key, record["prediction"]) != record["prediction"]
+        if conflicts or (key in predicted and key[0] == "row"):
             raise UserError(f"{origin}, line {line}: a second prediction for {' '.join(key)}")
         try:
-            kind.judge(
-                record["prediction"], [], None
-            )  # a bad label is caught here, where its line is known
+            # A bad label is caught here, where its line is known.
+            kind.judge(record["prediction"], [], None)
         except UserError as error:
             raise UserError(f"{origin}, line {line}: {error}") from None
         predicted[key] = record["prediction"]

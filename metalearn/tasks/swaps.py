@@ -75,4 +75,6 @@ def _shape(word: str) -> str:
 
     The last letter hints at the part of speech.
     """
-    return "0" * len(word) if word.isdigit() else "A" if word[0].isupper() else word[-1]
+    if word.isdigit():
+        return "0" * len(word)
+    return "A" if word[0].isupper() else word[-1]

@@ -47,7 +47,7 @@ def time_scoring(stage: Stage, runtime: Runtime, world: World, stop: StopRequest
 def _timed(
     step: Callable[[int], dict[str, float]], steps: int, scorer: Scorer, stop: StopRequest
 ) -> dict[str, Any]:
-    """Figures for the steps after the first, each of which waits for the device and for all ranks."""
+    """Time every step but the first. `step` must wait for the device and for all ranks."""
     world, timed = scorer.world, []
     for number in range(steps):
         if world.any(bool(stop)):
@@ -57,13 +57,12 @@ def _timed(
         timed.append((time.perf_counter() - began, work["pairs"], work["tokens"]))
     seconds, pairs, tokens = zip(*timed[1:], strict=True)
     on_gpu = torch.cuda.max_memory_allocated() if world.device.type == "cuda" else 0
+    rss_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {
         "seconds_per_step": round(statistics.median(seconds), 4),
         "pairs_per_step": round(statistics.fmean(pairs)),
         "tokens_per_step": round(statistics.fmean(tokens)),
-        "peak_rss_gib": round(
-            float(world.each(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss).max()) / 2**20, 1
-        ),
+        "peak_rss_gib": round(float(world.each(rss_kib).max()) / 2**20, 1),
         "peak_gpu_gib": round(float(world.each(on_gpu).max()) / 2**30, 1),
         "device": world.device.type,
         "precision": str(scorer.dtype).removeprefix("torch."),

@@ -27,17 +27,18 @@ def versions() -> dict[str, str | None]:
 
 
 def commit() -> str | None:
-    """The commit of the checkout or snapshot, with `-dirty` if it had changes. An installed copy has none."""
+    """The commit of the checkout or snapshot, with `-dirty` if it had changes.
+
+    An installed copy has none.
+    """
     if exists(PACKAGE / COMMIT_FILE):
         return (PACKAGE / COMMIT_FILE).read_text() or None
     if not exists(PACKAGE.parent / ".git"):
         return None
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40"]
     try:
-        return (
-            subprocess.run(command, cwd=PACKAGE, capture_output=True, text=True).stdout.strip()
-            or None
-        )
+        described = subprocess.run(command, cwd=PACKAGE, capture_output=True, text=True)
+        return described.stdout.strip() or None
     except FileNotFoundError:
         return None
 

@@ -44,7 +44,7 @@ class Stage(StoredRecord):
     data: dict[str, TaskData]
     """The tasks that it trains on, with a dev split where it is chosen on that."""
     earlier: ModelDescription = ModelDescription()
-    """Of the model that it starts from."""
+    """The description of the model that it starts from."""
     helper: HelperModel | None = None
     target_data: TaskData | None = None
     """For the analysis of its representations. It has no part in training."""
@@ -65,7 +65,7 @@ class Stage(StoredRecord):
 
     @property
     def sampling_seed(self) -> int:
-        """A stage that carries on with a task must not draw the same batches again."""
+        """The seed for batches. It changes when a task is trained again, to draw new ones."""
         recipe = self.recipe
         repeats = sum(seen.name in self.data for seen in self.earlier.history)
         if not repeats or (recipe.parent and recipe.parent.label != recipe.label):
@@ -73,7 +73,7 @@ class Stage(StoredRecord):
         return int(digest([recipe.seed, repeats])[:8], 16)
 
     def describe(self, earlier_heads: list[Head] | None = None) -> ModelDescription:
-        """Of its model, which keeps the heads that it started with."""
+        """Describe the model that this stage produces, which keeps the heads it started with."""
         seen = [
             SeenTask(
                 name=name,
@@ -139,7 +139,7 @@ def stage_name(identity: dict[str, Any]) -> str:
 
 
 def _exported_task(data: dict[str, TaskData], target: TaskData | None) -> str:
-    """The target or, failing that, the first task like it, or else the first of all."""
+    """Return the target, or else the first task with its kind and labels, or else the first."""
     if target and target.name in data:
         return target.name
     for name, task in data.items():

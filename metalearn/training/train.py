@@ -83,13 +83,12 @@ def _made_tasks(
         [name, task.splits["train"].digest, digest(stores[name].rows.tolist())]
         for name, task in helper.data.items()
     ]
+    key = digest([_CACHE_FORMAT, helper.digest, data, recipe.precision])
     inputs = SourceInputs(
         corpus=Corpus(stores),
         labels=next(iter(helper.data.values())).kind.labels,
         model=helper.folder,
-        cache=runtime.cache
-        / source.setting
-        / digest([_CACHE_FORMAT, helper.digest, data, recipe.precision])[:24],
+        cache=runtime.cache / source.setting / key[:24],
         folder=folder,
         seed=recipe.seed,
         precision=recipe.precision,

@@ -31,8 +31,9 @@ _DECIDED_HERE = ("method", "tasks", "add_target", "score", "examples_per_class",
 
 
 class FineTune(Adaptation):
-    """The last step's model is scored: a choice on dev would use more labels than the shots.
+    """Fine-tunes a copy of the model on each draw of support rows.
 
+    The last step's model is scored, because choosing on dev would use more labels than the shots.
     Each rank trains a draw of its own, so the number of ranks changes no result.
     """
 
@@ -66,7 +67,8 @@ def _train_and_predict(
     subject: Subject, request: TaskRequest, name: str, rows: list[int]
 ) -> Outcome:
     log.info("%s: fine-tuning", name)
-    stage, data, kind = _as_stage(subject, request, name, rows), request.data, request.data.kind
+    stage = _as_stage(subject, request, name, rows)
+    data, kind = request.data, request.data.kind
     if not len(stage.data[data.name].store("train")):
         raise UserError(f"{name}: the model can give the answer to none of the drawn rows")
     alone = World(subject.world.device, alone=True)
@@ -87,9 +89,8 @@ def _train_and_predict(
         predictions[split] = kind.decode(outputs, data.store(split))
     if not request.settings[request.evaluations[name].adapt]["save_model"]:
         return Outcome(name, predictions)
-    return Outcome(
-        name, predictions, partial(export, stage, subject.folder, scorer.skeleton, weights)
-    )
+    save_model = partial(export, stage, subject.folder, scorer.skeleton, weights)
+    return Outcome(name, predictions, save_model)
 
 
 def _as_stage(subject: Subject, request: TaskRequest, name: str, rows: list[int]) -> Stage:

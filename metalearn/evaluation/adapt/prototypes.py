@@ -13,7 +13,7 @@ lazy from metalearn.evaluation.subject import Subject
 
 
 class Prototypes(Adaptation):
-    """Each text is encoded once for all draws and shots, which then cost one small product."""
+    """Predicts the nearest class mean. Each text is encoded once, for all draws and shots."""
 
     def check_kind(self, task: str, kind: TaskKind) -> None:
         if kind.head != "classifier":
@@ -45,6 +45,6 @@ class Prototypes(Adaptation):
 
 def nearness(embeddings: np.ndarray, prototypes: np.ndarray) -> np.ndarray:
     """Logits: the negative squared distances, up to a constant in each row."""
-    centre = prototypes.mean(0)  # what all share decides nothing, and would cost precision
+    centre = prototypes.mean(0)  # centring changes no prediction, and keeps precision
     prototypes = prototypes - centre
     return 2 * (embeddings - centre) @ prototypes.T - np.square(prototypes).sum(1)

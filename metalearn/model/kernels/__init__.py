@@ -15,14 +15,10 @@ def choose_kernels(
         raise UserError(f"kernels={asked} needs bf16, and an NVIDIA GPU from Ampere on")
     if asked != "auto":
         return asked
-    # ZeRO moves the weights and hooks into each module's backward pass, and a graph can hold neither.
-    return (
-        "packed"
-        if not has_flash_attention(device, dtype)
-        else "graphs"
-        if shards == 1
-        else "varlen"
-    )
+    if not has_flash_attention(device, dtype):
+        return "packed"
+    # ZeRO moves the weights and hooks each module's backward pass, which a graph cannot capture.
+    return "graphs" if shards == 1 else "varlen"
 
 
 def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:

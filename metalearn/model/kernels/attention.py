@@ -62,15 +62,13 @@ class _Slots:
 
     def spread(self, tokens: Tensor) -> Tensor:
         size = tokens.shape[-1] // self.shape[1]
-        return _Move.apply(tokens.reshape(-1, size), self._to_bins, self._to_tokens).view(
-            *self.shape, size
-        )
+        rows = _Move.apply(tokens.reshape(-1, size), self._to_bins, self._to_tokens)
+        return rows.view(*self.shape, size)
 
     def collect(self, binned: Tensor) -> Tensor:
         size = binned.shape[-1]
-        return _Move.apply(binned.reshape(-1, size), self._to_tokens, self._to_bins).view(
-            -1, self.shape[1] * size
-        )
+        rows = _Move.apply(binned.reshape(-1, size), self._to_tokens, self._to_bins)
+        return rows.view(-1, self.shape[1] * size)
 
     def _to_bins(self, rows: Tensor) -> Tensor:
         return rows.index_select(0, self._sources).index_fill_(0, self._holes, 0)

@@ -150,7 +150,5 @@ def _tensors_of(packed: PackedInputs) -> list[Tensor]:
 
 
 def _has_room() -> bool:
-    return (
-        torch.cuda.memory_reserved()
-        < _SHARE_OF_MEMORY * torch.cuda.get_device_properties().total_memory
-    )
+    limit = _SHARE_OF_MEMORY * torch.cuda.get_device_properties().total_memory
+    return torch.cuda.memory_reserved() < limit

@@ -21,7 +21,7 @@ def can_pack(config: Any) -> bool:
 
 @dataclass(frozen=True)
 class PackedInputs:
-    """All that the host works out about a batch, on the device."""
+    """A batch's token inputs and attention plans, already on the device."""
 
     inputs: tuple[Tensor, ...]
     firsts: Tensor
@@ -92,10 +92,9 @@ def token_inputs(config: Any, batch: Batch) -> tuple[np.ndarray, ...]:
     """Each token's id, type and position."""
     if config.model_type not in ROBERTA_FAMILY:
         return batch.ids, batch.types, positions_in_sequence(batch.lengths)
-    # RoBERTa counts on from its padding index, and passes over a padding token that the text itself holds.
+    # RoBERTa's positions start after its padding index, and skip any padding token in the text.
     counted = batch.ids != config.pad_token_id
     total = counted.cumsum()
-    positions = (
-        total - np.repeat((total - counted)[batch.starts], batch.lengths)
-    ) * counted + config.pad_token_id
+    in_sequence = total - np.repeat((total - counted)[batch.starts], batch.lengths)
+    positions = in_sequence * counted + config.pad_token_id
     return batch.ids, batch.types, positions

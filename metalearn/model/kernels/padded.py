@@ -36,9 +36,9 @@ def padding_token(config: Any) -> int:
 
 def _real_places(model: Any, batch: Batch) -> np.ndarray:
     real = np.arange(batch.lengths.max()) < batch.lengths[:, None]
-    return (
-        real[:, ::-1] if getattr(model.config, "summary_type", None) == "last" else real
-    )  # its head reads the last
+    if getattr(model.config, "summary_type", None) == "last":
+        return real[:, ::-1]  # its head reads the last position, so pad on the left
+    return real
 
 
 def _inputs(model: Any, batch: Batch) -> dict[str, Tensor]:
@@ -51,7 +51,8 @@ def _inputs(model: Any, batch: Batch) -> dict[str, Tensor]:
         and not model.is_activation_checkpointing
     ):
         model.activation_checkpointing_enable({"use_reentrant": False, "determinism_check": "none"})
-        model.disable_input_require_grads()  # its hooks would pile up, and only the reentrant form needs them
+        # Its hooks would pile up, and only reentrant checkpointing needs them.
+        model.disable_input_require_grads()
 
     def pad(values: np.ndarray, filler: int) -> Tensor:
         padded = np.full(real.shape, filler)
