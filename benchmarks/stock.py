@@ -1,7 +1,8 @@
-"""The workloads of `metalearn bench`, on the same data, in nothing but stock transformers and torch.
+"""The workloads of `metalearn bench`, on the same data, in only stock transformers and torch.
 
 plain is how the papers' code trains: fp32, padded to 128, the default AdamW.
-tuned has every stock switch on: bf16 autocast, padding to the batch, sorted scoring, fused AdamW, reused memory.
+tuned has every stock switch on: bf16 autocast, padding to the batch, sorted scoring, fused AdamW,
+reused memory.
 """
 
 import argparse
@@ -29,6 +30,8 @@ QUEUE, INNER_STEPS, QUERIES, BATCH = 4, 3, 4, 32
 
 
 class Stock:
+    """The workloads, written with stock transformers and torch."""
+
     def __init__(self, stage: Stage, split: str, tuned: bool, shot: int) -> None:
         self.tuned, self.shot, self.random = tuned, shot, np.random.default_rng(0)
         self.device = claim_device() if tuned or torch.cuda.is_available() else torch.device("cpu")
@@ -76,10 +79,8 @@ class Stock:
                 [weight.detach().clone() for weight in self.weights] for _ in range(2)
             )
         for slot in range(QUEUE):
-            task, labels = (
-                self.pools[self.random.integers(len(self.pools))],
-                self.random.permutation(3)[:2],
-            )
+            task = self.pools[self.random.integers(len(self.pools))]
+            labels = self.random.permutation(3)[:2]
             for _ in range(INNER_STEPS):
                 self.fit(
                     np.concatenate(
@@ -101,10 +102,8 @@ class Stock:
         )
         embeddings, labels = (one.unflatten(0, drawn.shape) for one in self.run(drawn.ravel()))
         prototypes = embeddings[:, :, : self.shot].mean((0, 2))
-        queries, labels = (
-            embeddings[:, :, self.shot :].flatten(0, 2),
-            labels[:, :, self.shot :].flatten(),
-        )
+        queries = embeddings[:, :, self.shot :].flatten(0, 2)
+        labels = labels[:, :, self.shot :].flatten()
         distances = (queries[:, None] - prototypes).square().sum(-1)
         self.descend(cross_entropy(-distances, labels) + cross_entropy(self.head(queries), labels))
 

@@ -1,4 +1,7 @@
-"""Times what a user waits for besides training steps, through the command line. It needs the `small` sources."""
+"""Times what a user waits for besides training steps, through the command line.
+
+It needs the `small` sources.
+"""
 
 import argparse
 import itertools
@@ -25,6 +28,8 @@ LANGUAGES = ["nli-en", "nli-es", "nli-de", "nli-fr"]
 
 
 class Waits:
+    """Runs commands on generated inputs, and times them."""
+
     def __init__(self, folder: Path, model: str, size: float) -> None:
         self.folder, self.size = folder, size
         self.base = {
@@ -147,10 +152,8 @@ class Waits:
             )
 
     def dreca(self) -> Iterator[Timing]:
-        count, train = (
-            self.count(500),
-            {"method": "protonet", "tasks": ["mine"], "steps": 0, "shot": 1, "queries": 1},
-        )
+        count = self.count(500)
+        train = {"method": "protonet", "tasks": ["mine"], "steps": 0, "shot": 1, "queries": 1}
         config = self.config(
             tasks={"mine": {"train": str(self.rows(["nli-de"], count))}},
             train=train | {"dreca": True},

@@ -87,7 +87,7 @@ def launch(
 
 
 def summarise(launched: Launch) -> dict[str, Any]:
-    """`cells`, `stages` and `to_run` count training alone."""
+    """Describe a launch. `cells`, `stages` and `to_run` count training, not evaluations."""
     summary: dict[str, Any] = {
         "grid": launched.manifest.name,
         "dir": str(launched.manifest.folder),

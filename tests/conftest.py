@@ -19,11 +19,13 @@ lazy from tests.tiny import SAMPLE, write_model
 tune_process()
 # Set before torch or wandb is imported, and inherited by every process that a test starts.
 os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}
-# Only tests that ask for the public data may see it. It is kept under another name for pytest's own workers.
+# Only tests that ask for the public data may see it. It is kept under another name for pytest's own
+# workers.
 REAL_DATA = os.environ.setdefault("METALEARN_TEST_DATA", os.environ.pop("METALEARN_DATA", ""))
 
 
-# A deprecation that names one of our modules as the caller is an error, here and in the processes that tests start.
+# A deprecation that names one of our modules as the caller is an error, here and in the processes
+# that tests start.
 OURS = "/(metalearn|benchmarks|tests)(\\.|$)/"
 DEPRECATIONS = [
     *(
@@ -73,7 +75,7 @@ def real_data():
 
 @pytest.fixture
 def server(tmp_path):
-    """A loopback server with one file of the sample: its address, and the requests that it has had."""
+    """A loopback server with one sample file: its address, and the requests that it has had."""
     requests, served = [], tmp_path / "served"
     served.mkdir()
     shutil.copy(SAMPLE / "en.dev.tsv", served)

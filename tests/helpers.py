@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, str(ROOT / "launch.py")]
 AUXILIARY = ["nli-de", "nli-en", "nli-es", "nli-fr"]
-# With torch's 1e-8, Adam would turn the rounding noise in a gradient that is truly zero into a full step.
+# With torch's 1e-8, Adam would turn the rounding noise in a gradient that is truly zero into a full
+# step.
 OPTIMISER = {"lr": 3e-3, "adam_epsilon": 1e-3}
 
 
@@ -80,7 +81,7 @@ def wait_for(condition, seconds=180, pause=0.02):
 
 
 def offline_run(folder):
-    """A W&B run that was logged offline, read back by the W&B client: its summary and its history."""
+    """The summary and history of an offline W&B run, read back by the W&B client."""
     (run,) = Path(folder, "wandb").glob("offline-run-*")
 
     def read(*arguments):

@@ -1,4 +1,4 @@
-"""Under torchrun: run every experiment of a JSON file in one world, which saves starting ranks for each."""
+"""Under torchrun, run every experiment of a JSON file in one world, to start ranks only once."""
 
 import gc
 import json
@@ -17,7 +17,8 @@ from metalearn.runs.plan import Plan
 if __name__ == "__main__":
     tune_process()
     StageFolder.tidy = lambda _: None  # leaves the checkpoints, for tests that resume them
-    # NCCL refuses two ranks on one GPU unless it takes them for two hosts, which then talk over loopback.
+    # NCCL refuses two ranks on one GPU unless it takes them for two hosts, which then talk over
+    # loopback.
     os.environ |= {
         "NCCL_HOSTID": os.environ["RANK"],
         "NCCL_SOCKET_IFNAME": "lo",
@@ -32,4 +33,5 @@ if __name__ == "__main__":
             work += [plan.models[name].evaluating(wanted) for name, wanted in plan.wanted.items()]
             Job(runtime=experiment.runtime(), work=work).perform(world, StopRequest())
             gc.collect()
-            gc.freeze()  # or each stage's collections walk through all of DeepSpeed and transformers again
+            # Or each stage's collections walk through all of DeepSpeed and transformers again.
+            gc.freeze()

@@ -1,4 +1,4 @@
-"""Each method in plain transformers and torch: padded text, the whole vocabulary, fp32, one process.
+"""Each method in plain transformers and torch: padded text, whole vocabulary, fp32, one process.
 
 It shares nothing with the product but the list of which examples each step drew.
 """

@@ -1,4 +1,7 @@
-"""A shared disk that answers with ESTALE or EIO. That may stop a command, and must never cost finished work."""
+"""A shared disk that answers with ESTALE or EIO.
+
+That may stop a command, and must never cost finished work.
+"""
 
 import errno
 import io
@@ -44,7 +47,10 @@ def failing(bad=None, number=errno.ESTALE):
 
 
 def with_each_path_failing(out, action, number=errno.ESTALE):
-    """Run `action` on a fresh copy of `out`, once for each path there that it looks at. Yields after each run."""
+    """Run `action` on a fresh copy of `out`, once for each path there that it looks at.
+
+    Yields after each run.
+    """
     original = shutil.copytree(out, out.with_name("original"))
     with failing() as seen:
         action()

@@ -236,8 +236,8 @@ def test_the_drop_grid_trains_once_for_all_languages_and_reports_by_type(model, 
         )
     page = Path(files["md"]).read_text(encoding="utf-8")
     assert (
-        "| all | published span-only mBERT (Tables 2 and 3) | 27.16 / 30.99 | 11.94 / 17.34 | 6.87 / 7.56 |"
-        in page
+        "| all | published span-only mBERT (Tables 2 and 3) | 27.16 / 30.99 | 11.94 / 17.34 | "
+        "6.87 / 7.56 |" in page
     )
     assert page.count("| number | system=span-only | 24 of 24: 24 out of reach |") == 1
     assert "language-aware metric" in page

@@ -137,7 +137,8 @@ def test_memory_stays_flat_over_many_shapes():
         "from metalearn.engine.world import claim_device\n"
         "claim_device()\n"
         "for rows in range(100, 600):\n"
-        "    torch.ones(rows, 128, dtype=torch.bfloat16) @ torch.ones(128, 128, dtype=torch.bfloat16)\n"
+        "    torch.ones(rows, 128, dtype=torch.bfloat16) @ torch.ones(128, 128, "
+        "dtype=torch.bfloat16)\n"
         "    print(psutil.Process().memory_info().rss)\n"
     )
     unset = {

@@ -63,7 +63,8 @@ def test_the_paper_grid_has_every_published_figure_with_the_papers_settings():
     assert set(rows) == {f"Table 2, row {n}" for n in range(3, 26)} | {
         f"Table 3, row {n}" for n in range(1, 21)
     }
-    # The authors scored 1,536 pairs, which makes most of their figures multiples of 1/1536: a check on our typing.
+    # The authors scored 1,536 pairs, which makes most of their figures multiples of 1/1536: a check
+    # on our typing.
     assert (
         sum(abs(round(cell.published * 15.36) / 15.36 - cell.published) < 0.00501 for cell in cells)
         == 91
@@ -112,7 +113,8 @@ def test_axes_cross_and_shared_stages_stand_once(elsewhere):
     rows = [{"name": "alone", "settings": {"train": None, "finetune": {}}}]
     document = {"target": "nli-fa", "train": {"tasks": ["nli-en"]}, "axes": axes, "rows": rows}
     launch = dry_run(grid_of(document))
-    # supervised has no shot, so there are three first stages for each seed, three after them, and the extra row.
+    # supervised has no shot, so there are three first stages for each seed, three after them, and
+    # the extra row.
     assert (len(launch.chosen), len(launch.to_run)) == (9, 3 * (3 + 3 + 1))
     narrowed = dry_run(grid_of(document), only=["method=reptile", "shot!=1"])
     assert (len(narrowed.chosen), len(narrowed.to_run)) == (2, 6)
@@ -172,7 +174,10 @@ def test_a_profile_becomes_sbatch_options(elsewhere, form, expected):
     assert [
         option for option in options if "gpu" in option.partition("=")[0] or "gres" in option
     ] == expected
-    wanted = "--account=1234|--qos=low|--time=1470|--nodes=2|--ntasks-per-node=3|--exclusive|--comment=it's $(me)"
+    wanted = (
+        "--account=1234|--qos=low|--time=1470|--nodes=2|--ntasks-per-node=3|--exclusive|"
+        "--comment=it's $(me)"
+    )
     assert set(wanted.split("|")) <= set(options)
     assert "module load 'cuda/12; rm x'" in script
 

@@ -1,4 +1,4 @@
-"""Models and data sets by hub name, through the real clients and a loopback stand-in for the hub."""
+"""Models and data sets by hub name, through the real clients and a loopback stand-in hub."""
 
 import hashlib
 import json
@@ -118,7 +118,8 @@ def test_a_pinned_data_set_and_a_model_with_converted_weights(base, tiny, tmp_pa
             "HF_HOME": str(tmp_path / "hf"),
             "HF_UPDATE_DOWNLOAD_COUNTS": "0",
         }
-        # `datasets` also asks a sister host of the hub. As a proxy, the stand-in keeps that on loopback too.
+        # `datasets` also asks a sister host of the hub. As a proxy, the stand-in keeps that on
+        # loopback too.
         variables |= {"http_proxy": address, "https_proxy": address, "no_proxy": ""}
         source = {"hub": "lab/nli", "revision": PINNED, "config": "fa", "split": "validation"}
         settings = base | {

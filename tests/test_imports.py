@@ -68,7 +68,10 @@ def test_every_lazy_import_resolves():
 
 @pytest.mark.parametrize("category", ["DeprecationWarning", "FutureWarning", "UserWarning"])
 def test_a_deprecated_call_of_ours_is_an_error_in_every_process(category):
-    script = f"import warnings; warnings.warn_explicit('it is deprecated', {category}, 'file', 1, 'metalearn.engine')"
+    script = (
+        f"import warnings; warnings.warn_explicit('it is deprecated', {category}, 'file', 1, "
+        "'metalearn.engine')"
+    )
     with pytest.raises(Warning, match="it is deprecated"):
         exec(script)
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 1

@@ -1,4 +1,7 @@
-"""An installed copy, in an environment of its own and away from the checkout. It borrows our other packages."""
+"""An installed copy, in an environment of its own and away from the checkout.
+
+It borrows our other packages.
+"""
 
 import json
 import os

@@ -1,4 +1,7 @@
-"""Other routes to the same result: accumulation, recomputation and the GPU's kernels. They use any GPU."""
+"""Other routes to the same result: accumulation, recomputation and the GPU's kernels.
+
+They use any GPU.
+"""
 
 import itertools
 
@@ -291,7 +294,10 @@ def test_dropout_in_a_graph_follows_the_seed_alone(tiny, monkeypatch):
 @needs_gpu
 @pytest.mark.parametrize("first_only", [False, True])
 def test_attention_drops_at_its_rate_and_its_gradient_has_the_same_mask(first_only):
-    """With equal scores and one-hot values, the context is the mask. The gradient then shows the mask too."""
+    """With equal scores and one-hot values, the context is the mask.
+
+    The gradient then shows the mask too.
+    """
     lengths = np.array([64, 7, 50, 33] * 8)
     attend = varlen.plan_varlen(lengths, 4, torch.device(DEVICE))[first_only]
     value = (

@@ -258,7 +258,7 @@ BF16_TOLERANCE = 0.2
     ("name", "ranks", "shards", "zero"), [*BF16_CASES, *((name, 1, 1, 2) for name in BF16)]
 )
 def test_bf16_follows_fp32(runs, name, ranks, shards, zero):
-    """The tiny steps are far below bf16's resolution, so only exact fp32 master weights can take them."""
+    """The steps are far below bf16's resolution, so only fp32 master weights can take them."""
     (stage,) = runs.alone(name) if ranks == 1 else runs.on_ranks(name, ranks, shards, zero)
     assert starts(stage)[0]["precision"] == "bfloat16"
     assert relative_error_of_update(runs, name, stage) < BF16_TOLERANCE
@@ -317,7 +317,8 @@ def test_leaving_a_world_ends_its_threads(tmp_path):
     script.write_text(
         "import pathlib\n"
         "from metalearn.engine.world import joined_world\n"
-        "def gloo(): return [p for p in pathlib.Path('/proc/self/task').glob('*/comm') if 'runloop' in p.read_text()]\n"
+        "def gloo(): return [p for p in pathlib.Path('/proc/self/task').glob('*/comm') "
+        "if 'runloop' in p.read_text()]\n"
         "with joined_world() as world:\n"
         "    world.subgroup([[0], [1]])\n"
         "    world.barrier()\n"

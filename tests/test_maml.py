@@ -101,7 +101,8 @@ class MetaObjective:
         """Along random directions: ours, and the finite difference."""
         for seed in range(3):
             torch.manual_seed(seed)
-            # The word table is compared in the other methods' tests; here its rows are in another order.
+            # The word table is compared in the other methods' tests; here its rows are in another
+            # order.
             direction = {
                 name: torch.randn_like(w)
                 for name, w in self.theta.items()

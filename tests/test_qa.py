@@ -157,7 +157,7 @@ def test_windows_cover_the_passage_and_their_targets_decode_to_the_answer(
 
 
 class TwoHeads(Reference):
-    """The plain reference, with a span head that torch passes over whenever a batch leaves it unused."""
+    """The plain reference, with a span head that torch skips when a batch leaves it unused."""
 
     def __init__(self, folder, settings):
         super().__init__(folder, settings | {"tasks": ["nli-en"]})

@@ -32,7 +32,10 @@ from tests.helpers import (
 INSIDE = [str(ROOT / "slurm" / "test-cluster"), "run"]
 needs_cluster = pytest.mark.skipif(
     subprocess.run([*INSIDE, "true"], capture_output=True).returncode != 0,
-    reason="no test cluster: run `slurm/test-cluster` to see what it needs, then `sudo slurm/test-cluster up`",
+    reason=(
+        "no test cluster: run `slurm/test-cluster` to see what it needs, then `sudo "
+        "slurm/test-cluster up`"
+    ),
 )
 pytestmark = [pytest.mark.xdist_group("slurm"), needs_cluster]
 PROFILE = {
@@ -297,7 +300,10 @@ def test_a_sweep_runs_on_the_cluster(site, placement):
 import json, os, subprocess, time
 from tests.wandb_server import WandbServer
 server = WandbServer()
-subprocess.run({list(map(str, command))}, env=os.environ | server.variables, stdout=2, check=True, timeout=300)
+subprocess.run(
+    {list(map(str, command))},
+    env=os.environ | server.variables, stdout=2, check=True, timeout=300,
+)
 while subprocess.run(["squeue", "--noheader"], capture_output=True).stdout:
     time.sleep(0.5)
 print(json.dumps(server.runs))

@@ -65,7 +65,8 @@ app.add_typer(data.app, name="data")
 
 def main() -> None:
     tune_process()
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # users' text, whatever the locale
+    # Users' text must print whatever the locale is.
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     show_messages(quiet=os.environ.get("RANK", "0") != "0")
     try:
         app(prog_name="metalearn")

@@ -38,5 +38,8 @@ def bench(
     figures = time_stage(
         experiment, "time scoring" if workload is Workload.evaluate else "time steps"
     )
-    text = "{seconds_per_step:.3f} s for a step of {pairs_per_step} pairs; peak memory {peak_rss_gib} GiB"
+    text = (
+        "{seconds_per_step:.3f} s for a step of {pairs_per_step} pairs; peak memory "
+        "{peak_rss_gib} GiB"
+    )
     emit({"workload": workload.value, "shot": shot, **figures}, text.format(**figures), as_json)

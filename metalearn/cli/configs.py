@@ -10,10 +10,10 @@ lazy from metalearn.errors import UserError
 
 
 def configs(folder: Path, as_json: Json = False) -> None:
-    """Copy the built-in experiments, grids, sweeps, sources and site profiles into a folder, for editing."""
+    """Copy the built-in experiments, grids, sweeps, sources and site profiles, for editing."""
     copies = {name: folder / name for name in ("configs", "slurm")}
-    for path in filter(exists, copies.values()):
-        raise UserError(f"{path} exists, and would be overwritten")
+    if taken := next(filter(exists, copies.values()), None):
+        raise UserError(f"{taken} exists, and would be overwritten")
     for name, path in copies.items():
         shutil.copytree(BUILT_IN_ROOT / name, path, ignore=shutil.ignore_patterns("__pycache__"))
     text = f"Copied to {' and '.join(map(str, copies.values()))}. Name a copy by its path."

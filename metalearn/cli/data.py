@@ -92,7 +92,8 @@ def check(file: Path, overrides: Overrides = None, as_json: Json = False) -> Non
         lines.append(f"Skipped: {reasons_text(examples.skipped)}")
     for first in examples.usable[:1]:
         lines.append(
-            f"First row ({kind.show(kind.stated_gold(first))}):\n  {first.first[:300]}\n  {first.second[:300]}"
+            f"First row ({kind.show(kind.stated_gold(first))}):\n  {first.first[:300]}\n  "
+            f"{first.second[:300]}"
         )
     counts = {"rows": len(examples), "skipped": examples.skipped.total(), "labels": labels}
     emit(
@@ -119,8 +120,10 @@ def squad(
         "rows": len(questions),
         "without_a_span": sum(one["is_impossible"] for one in questions),
     }
-    text = "Wrote {rows:,} questions. No span answers {without_a_span:,} of them, which are marked impossible"
-    text += f"; {examples.skipped.total():,} without a gold answer were skipped" * bool(
-        examples.skipped
+    text = (
+        "Wrote {rows:,} questions. No span answers {without_a_span:,} of them, which are marked "
+        "impossible"
     )
+    if examples.skipped:
+        text += f"; {examples.skipped.total():,} without a gold answer were skipped"
     emit(counts | {"skipped": examples.skipped.total()}, text.format(**counts), as_json)

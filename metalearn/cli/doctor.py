@@ -20,7 +20,7 @@ def doctor(
     ] = 600,
     as_json: Json = False,
 ) -> None:
-    """Check the install, folders, data and devices. With --cluster, also submit a short test job."""
+    """Check the install, folders, data and devices. With --cluster, also submit a test job."""
     config, overrides = name_and_settings(arguments)
     profile = load_profile(cluster)
     experiment = load_experiment(config or "reptile", overrides, site_settings(profile))

@@ -51,7 +51,7 @@ def clean(
     agreed = yes or (sys.stdin.isatty() and typer.confirm("Remove them?", err=True))
     if agreed:
         with launch_lease(out):
-            # A grid may have been launched while the question stood.
+            # A grid may have been launched while we waited for the answer.
             for item in (item for item in _unneeded(out) if item in shown):
                 remove_item(out, item)
     text = "Removed." if agreed else "Nothing was removed. With --yes, it would be."

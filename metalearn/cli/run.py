@@ -21,7 +21,7 @@ def run(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Run one experiment. Finished stages and evaluations are reused, and a stopped run carries on."""
+    """Run one experiment, reusing finished stages and evaluations and resuming a stopped run."""
     result = api.run(config, parse_overrides(overrides or []), cluster, wait)
     emit(result, describe_run(result), as_json)
 

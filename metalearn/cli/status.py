@@ -69,7 +69,8 @@ def describe_grid(manifest: Manifest, statuses: dict[str, Status]) -> str:
     counts = ", ".join(f"{count} {state}" for state, count in states.items()) or "no stages"
     done, total = _evaluations_done(manifest)
     parts.append(
-        f"{manifest.name}: {counts}; {done} of {total} evaluations. Tables: {manifest.folder / 'results.md'} and .csv"
+        f"{manifest.name}: {counts}; {done} of {total} evaluations. Tables: "
+        f"{manifest.folder / 'results.md'} and .csv"
     )
     return "\n\n".join(filter(None, parts))
 

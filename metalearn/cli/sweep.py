@@ -54,6 +54,6 @@ def sweep(
         jobs = slurm.submit(parameters, [agent] * agents)
     emit(
         {"sweep": agent.sweep, "jobs": jobs},
-        f"Sweep {agent.sweep}" + f", agents in jobs {' '.join(jobs)}" * bool(jobs),
+        f"Sweep {agent.sweep}" + (f", agents in jobs {' '.join(jobs)}" if jobs else ""),
         as_json,
     )

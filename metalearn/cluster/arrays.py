@@ -1,4 +1,4 @@
-"""Arranging stages into job arrays that respect their order, the site's array limit and a bound on running jobs."""
+"""Arranging jobs into SLURM arrays, within the limits on array size and on running jobs."""
 
 import itertools
 from collections.abc import Mapping
@@ -49,10 +49,14 @@ def arrange(
 
 
 def _share_lanes(arrays: list[Array], members: list[int], before: list[int], max_jobs: int) -> None:
-    """SLURM bounds each array alone. So the bound is divided between lanes, which each run one array at a time."""
+    """Keep the total of running jobs within `max_jobs`.
+
+    SLURM can only limit each array separately, so the limit is divided between lanes, and each lane
+    runs one array at a time.
+    """
     lanes = min(max_jobs, len(members))
     for place, index in enumerate(members):
         lane = place % lanes
         arrays[index].at_once = max_jobs // lanes + (lane < max_jobs % lanes)
-        # All the lane's earlier arrays: one whose parent failed ends at once, and holds nothing back.
+        # Wait for all of the lane's earlier arrays, since one whose parent failed ends at once.
         arrays[index].after = [*before, *members[lane:place:lanes]]

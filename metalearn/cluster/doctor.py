@@ -33,6 +33,8 @@ _RANKS = "{ranks} rank(s) on {device} agree on an all-reduce, and will train in 
 
 @dataclass(frozen=True)
 class CheckResult:
+    """The outcome of one of the checks of `metalearn doctor`."""
+
     check: str
     ok: bool
     detail: str
@@ -139,6 +141,7 @@ def _ranks_in_a_job(experiment: Experiment, profile: Profile, wait_seconds: floa
         cancel(survey(JobTree(out, {"doctor": None})))
     if not exists(attempt.outcome):
         raise UserError(
-            f"test job {job} {status.state}: {status.detail or 'it left no log; is `out` on a shared disk?'}"
+            f"test job {job} {status.state}: "
+            f"{status.detail or 'it left no log; is `out` on a shared disk?'}"
         )
     return _RANKS.format(**attempt.findings())

@@ -54,7 +54,7 @@ class _Before:
 def run_experiment(
     experiment: Experiment, name: str, profile: Profile | None, wait: bool
 ) -> dict[str, Any]:
-    """Returns what `metalearn.run` does."""
+    """Run or submit an experiment, and return the results that `metalearn.run` returns."""
     if not in_sweep() or os.environ.get("RANK", "0") != "0":
         return _submit(experiment, name, profile, wait) if profile else run_here(experiment, name)
     # A trial is one W&B run, kept by this process, so the stages open none of their own.
@@ -64,16 +64,18 @@ def run_experiment(
         raise UserError(f"{name}: a sweep's trial needs a stage to train")
     disabled = experiment.wandb.model_copy(update={"mode": "disabled"})
     untracked = experiment.model_copy(update={"wandb": disabled})
-    with tracked_trial(
-        [plan.models[stage].training(plan.wanted[stage]) for stage in plan.stages], experiment
-    ):
+    work = [plan.models[stage].training(plan.wanted[stage]) for stage in plan.stages]
+    with tracked_trial(work, experiment):
         if profile:
             return _submit(untracked, f"{name}-{planned.last_model}", profile, wait=True)
         return run_here(untracked, name)
 
 
 def run_here(experiment: Experiment, name: str) -> dict[str, Any]:
-    """An experiment with `evaluate` is recorded as a grid of one cell, so that it has a report."""
+    """Run an experiment on this machine.
+
+    One with `evaluate` is recorded as a grid of one cell, so that it has a report.
+    """
 
     def prepare(runtime: Runtime) -> tuple[_Before, Job]:
         plan, manifest = Plan(runtime), None
@@ -96,10 +98,8 @@ def run_here(experiment: Experiment, name: str) -> dict[str, Any]:
     before, _ = _on_ranks(experiment, prepare)
     if before.manifest and os.environ.get("RANK", "0") == "0":
         gather(before.manifest)
-        if any(
-            set(names) - before.evaluated[model]
-            for model, names in before.planned.evaluations.items()
-        ):
+        planned = before.planned.evaluations
+        if any(set(names) - before.evaluated[model] for model, names in planned.items()):
             log_summary(before.manifest)
     return _results(experiment, before, {})
 
@@ -169,8 +169,10 @@ def _wait(jobs: JobTree, ours: list[str]) -> dict[str, Status]:
 def _results(
     experiment: Experiment, before: _Before, statuses: dict[str, Status]
 ) -> dict[str, Any]:
-    """`statuses` are those of SLURM jobs, which need not have finished."""
-    stages, evaluations, planned, pending = [], [], before.planned, 0
+    """Collect the results so far. `statuses` describes SLURM jobs, which may still be running."""
+    planned = before.planned
+    stages, evaluations = [], []
+    pending = 0
     for name, wanted in planned.evaluations.items():
         model = model_results(experiment.out, name, wanted)
         about = {
@@ -188,7 +190,6 @@ def _results(
             stages.append(model.stage.scored_by(scored, experiment.target).stored() | about)
         for one in model.evaluations:
             where = {"stage": model.stage and name, "dir": str(model.folder(one).path)}
-            evaluations.append(
-                one.stored() | where | {"reused": one.name in before.evaluated[name]}
-            )
+            reused = one.name in before.evaluated[name]
+            evaluations.append(one.stored() | where | {"reused": reused})
     return {"stages": stages, "evaluations": evaluations, "evaluations_pending": pending}

@@ -1,4 +1,4 @@
-"""What follows each finished job: the grid's tables, and giving back disk."""
+"""After each job: rewrite the grid's tables and delete the models that it does not keep."""
 
 from metalearn.cluster.status import submitted_by, survey
 from metalearn.report.tables import write_tables
@@ -8,7 +8,7 @@ from metalearn.runs.results import cell_results
 
 
 def gather(manifest: Manifest) -> None:
-    # Jobs end at the same moment. Whoever overwrites newer tables sees that here, and writes again.
+    # Jobs can end together. One that overwrote newer tables notices that here, and writes again.
     written = None
     while (results := cell_results(manifest)) != written:
         write_tables(manifest, results)

@@ -39,14 +39,14 @@ class StageTask:
 
     def __call__(self) -> None:
         attempt, rank = Attempt(Path(self.folder)), int(os.environ["SLURM_PROCID"])
-        # These replace submitit's handlers, which would have rank 0 alone save, inside the handler.
+        # Replace submitit's signal handlers, which would save on rank 0 alone, inside the handler.
         with stop_requests() as stop:
             try:
                 self._begin(attempt, rank, stop)
                 try:
                     work([attempt], stop)
                 except Interrupted as interruption:
-                    # The others leave quietly: an error from them would end the job before it is requeued.
+                    # Other ranks exit quietly, as an error would end the job before the requeue.
                     if rank == 0:
                         log.info("%s", interruption)
                         self._carry_on(attempt)
@@ -71,7 +71,7 @@ class StageTask:
             ).start()
 
     def _requeue_before_the_kill(self, attempt: Attempt, stop: StopRequest) -> None:
-        """Once SLURM is ending the job, SIGKILL follows in seconds, whether or not the ranks have saved."""
+        """Requeue as soon as SLURM starts ending the job, since SIGKILL follows in seconds."""
         while stop.signal != signal.SIGTERM:
             time.sleep(0.1)
         with suppress(UserError):
@@ -114,7 +114,10 @@ def _job_id() -> str:
 
 
 def _gave_up(max_requeues: int) -> str:
-    return f"stopped again after {max_requeues} requeue(s), the profile's max_requeues. Launch again to carry on"
+    return (
+        f"stopped again after {max_requeues} requeue(s), the profile's max_requeues. Launch again "
+        "to carry on"
+    )
 
 
 def _describe_ranks(folder: str) -> None:

@@ -51,7 +51,7 @@ class Launch:
     tree: JobTree = field(init=False)
     """The jobs of the chosen cells."""
     statuses: dict[str, Status] = field(init=False)
-    """Of those jobs, as the launch found them."""
+    """The status of each of those jobs before this launch."""
     to_run: list[str] = field(init=False)
     """The stages that this launch starts."""
     batches_to_run: list[str] = field(init=False)
@@ -68,9 +68,8 @@ class Launch:
         grid, out = self.grid, self.grid.runtime.out
         cells = grid.cells()
         self.chosen = select(cells, self.only)
-        self._check_layouts(
-            {one.parallel.ranks for cell in self.chosen for one in cell.experiments}
-        )
+        rank_counts = {one.parallel.ranks for cell in self.chosen for one in cell.experiments}
+        self._check_layouts(rank_counts)
         self.plan, self.manifest = plan_grid(grid, cells, self.chosen, self.dry_run)
         if self.dry_run:
             self._decide()
@@ -113,14 +112,15 @@ class Launch:
         out, name = self.plan.out, self.grid.name
         earlier = Manifest.load(out, name).batches if Manifest.is_launched(out, name) else {}
         tree = replace(self.plan.jobs, batches=earlier)
-        statuses, parents, self.to_run = survey(tree), tree.parents, []
+        statuses = survey(tree)
+        parents = tree.parents
+        self.to_run = []
 
         def is_coming(job: str) -> bool:
             # A queued job whose parent has failed is doomed, though SLURM may not have said so yet.
             status = statuses[job]
-            return status.live and not (
-                status.state == "queued" and status.job and parents[job] in self.to_run
-            )
+            is_doomed = status.state == "queued" and status.job and parents[job] in self.to_run
+            return status.live and not is_doomed
 
         for stage in tree.stages:
             if statuses[stage].state != "done" and not is_coming(stage):
@@ -135,16 +135,15 @@ class Launch:
         for model in map(self.plan.models.__getitem__, self.plan.wanted):
             wanted = self.plan.wanted[model.name]
             missing = wanted - finished_evaluations(out, model.name)
-            missing.difference_update(
-                *(one.evaluations for one in under_way.values() if one.model == model.name)
-            )
-            missing.difference_update(_evaluations_of_live_stage(statuses.get(model.name)))
+            for batch in under_way.values():
+                if batch.model == model.name:
+                    missing -= set(batch.evaluations)
+            missing -= set(_evaluations_of_live_stage(statuses.get(model.name)))
             self.evaluations_to_run += len(missing)
             adapted_models += model_bytes(model) * len(missing & model.saving_a_model())
             # A stage that is trained again may get other weights, which have no evaluations yet.
-            new |= _batches(
-                model, wanted - model.with_stage if model.name in self.to_run else missing
-            )
+            to_evaluate = wanted - model.with_stage if model.name in self.to_run else missing
+            new |= _batches(model, to_evaluate)
         self.batches_to_run = list(new)
         self.manifest = self.manifest.model_copy(update={"batches": under_way | new})
         ours = {job: batch for job, batch in under_way.items() if batch.model in self.plan.wanted}
@@ -197,13 +196,12 @@ class Launch:
         return arrange(waits_for, ranks, self._at_once, self._array_limit)
 
     def _attempt(self, name: str) -> tuple[Attempt, Submission]:
-        """A new attempt, and its record but for who runs it."""
+        """Create an attempt at a job. The caller adds who runs it to the submission."""
         attempt, work = Attempt.new(self.plan.out, name), self._work(name)
         job = Job(runtime=self._model_of(name).runtime, work=[work], group=self.grid.name)
         attempt.job.write_text(job.model_dump_json(), encoding="utf-8")
-        return attempt, Submission(
-            grid=self.grid.name, evaluations=work.evaluations if work.stage else []
-        )
+        evaluations = work.evaluations if work.stage else []
+        return attempt, Submission(grid=self.grid.name, evaluations=evaluations)
 
     def _claim(self, until_done: ExitStack) -> dict[str, LocalJob]:
         launcher = uuid.uuid4().hex[:12]
@@ -214,9 +212,8 @@ class Launch:
         for name in self.started:
             attempt, submission = self._attempt(name)
             attempt.submit(submission.model_copy(update={"launcher": launcher}))
-            local_jobs[name] = LocalJob(
-                attempt, parents[name], self._model_of(name).runtime.parallel.ranks
-            )
+            ranks = self._model_of(name).runtime.parallel.ranks
+            local_jobs[name] = LocalJob(attempt, parents[name], ranks)
         return local_jobs
 
 
@@ -235,10 +232,9 @@ def _batches(model: PlannedModel, names: set[str]) -> dict[str, EvaluationBatch]
     ]
     jobs = min(_MOST_TRAINING_JOBS, math.ceil(len(training) / _TRAININGS_IN_A_JOB))
     parts = [sorted(names.difference(training)), *(training[job::jobs] for job in range(jobs))]
-    return {
-        f"evaluate-{digest([model.name, part])[:12]}": EvaluationBatch(
-            model=model.name, evaluations=part
-        )
-        for part in parts
-        if part
-    }
+    batches = {}
+    for part in parts:
+        if part:
+            job_name = f"evaluate-{digest([model.name, part])[:12]}"
+            batches[job_name] = EvaluationBatch(model=model.name, evaluations=part)
+    return batches

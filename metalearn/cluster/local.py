@@ -50,7 +50,7 @@ class LocalRunner:
         self._slots = [_Slot(index) for index in range(at_once)]
 
     def run(self, after_each: Callable[[], None]) -> None:
-        """Returns when every stage has ended, well or not. A failure stops only the stages that start from it."""
+        """Run until all jobs have ended. A failure stops only the jobs that depend on it."""
         with stop_requests() as stop:
             try:
                 self._run_jobs(after_each, stop)
@@ -78,7 +78,7 @@ class LocalRunner:
             time.sleep(POLL_SECONDS if self._busy() or not self._waiting else 2)
 
     def _save_running_jobs(self) -> None:
-        """The launcher's own error on the disk must not cost the ranks their steps since the last checkpoint."""
+        """Have the running jobs save, so that an error in the launcher loses no training."""
         while self._busy():
             for slot in self._slots:
                 if slot.job:

@@ -24,21 +24,28 @@ from metalearn.tracking.runs import TRIAL_VARIABLES
 
 
 class Slurm:
+    """Writes and submits batch scripts for the cluster that a profile describes."""
+
     def __init__(self, profile: Profile, out: Path, name: str) -> None:
         if "%" in str(out) or "\\" in str(out) or not str(out).isprintable():
             raise UserError(
-                f"SLURM cannot write logs under {str(out)!r}: choose an `out` with no %, \\ or line break"
+                f"SLURM cannot write logs under {str(out)!r}: choose an `out` with no %, \\ or "
+                "line break"
             )
         self.profile, self.logs, self._code = profile, out / "slurm", snapshot_path(out)
         self._name = name
 
     def parameters(self, ranks: int, one_task: bool = False) -> dict[str, Any]:
-        """submitit's, for a job of `ranks`. With `one_task`, a single process gets all their resources."""
+        """Return submitit's parameters for a job with this many ranks.
+
+        With `one_task`, a single process gets the resources of all the ranks.
+        """
         profile = self.profile
         nodes = math.ceil(ranks / profile.ranks_per_node)
         if ranks % nodes or (one_task and nodes > 1):
             raise UserError(
-                f"{ranks} ranks do not fit {'a node' if one_task else 'evenly on nodes'} of {profile.ranks_per_node}"
+                f"{ranks} ranks do not fit {'a node' if one_task else 'evenly on nodes'} of "
+                f"{profile.ranks_per_node}"
             )
         per_node = ranks // nodes
         tasks = 1 if one_task else per_node
@@ -82,7 +89,8 @@ class Slurm:
             *self.profile.setup,
             *modules,
             # The snapshot must win over the checkout, which may be the working directory.
-            f"export PYTHONSAFEPATH=1 PYTHONPATH={shlex.quote(str(self._code))}${{PYTHONPATH:+:$PYTHONPATH}}",
+            "export PYTHONSAFEPATH=1 "
+            f"PYTHONPATH={shlex.quote(str(self._code))}${{PYTHONPATH:+:$PYTHONPATH}}",
         ]
 
     def array_parameters(
@@ -98,13 +106,14 @@ class Slurm:
 
     def script(self, parameters: dict[str, Any], count: int = 1) -> str:
         """What `submit` would hand to sbatch. It needs no cluster."""
-        command = f"{shlex.quote(sys.executable)} -u -m submitit.core._submit {shlex.quote(str(self.logs))}"
+        python, logs = shlex.quote(sys.executable), shlex.quote(str(self.logs))
+        command = f"{python} -u -m submitit.core._submit {logs}"
         return _make_sbatch_string(
             command, self.logs, map_count=count if count > 1 else None, **parameters
         )
 
     def scripts(self, arrays: Sequence[Array], job_of: Mapping[str, str]) -> list[str]:
-        """With made-up job ids where one array waits for another."""
+        """Return the arrays' batch scripts, with made-up job ids in their dependencies."""
         ids, job_of = [f"ARRAY{number + 1}" for number in range(len(arrays))], dict(job_of)
         for array, array_id in zip(arrays, ids, strict=True):
             many = len(array.jobs) > 1
@@ -153,7 +162,7 @@ class Slurm:
 
 @contextmanager
 def _outside_any_job() -> Iterator[None]:
-    """Hide from sbatch the job or sweep trial that we may be in, and keep the user's own settings for SLURM."""
+    """Hide the variables of any enclosing job or sweep trial, but keep the user's SLURM ones."""
     settings = {
         key: value for key, value in os.environ.items() if key.startswith(("SLURM_CONF", "SBATCH_"))
     }

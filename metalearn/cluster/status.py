@@ -24,7 +24,7 @@ class Status:
     detail: str = ""
     attempt: Attempt | None = None
     job: str | None = None
-    """Its id in SLURM."""
+    """The job's id in SLURM."""
 
     @property
     def live(self) -> bool:

@@ -1,4 +1,7 @@
-"""Creating a W&B sweep. A trial is a plain `metalearn run`, which knows from the agent's variables that it is one."""
+"""Creating a W&B sweep.
+
+A trial is a plain `metalearn run`, which detects the sweep from the agent's environment variables.
+"""
 
 import json
 import os
@@ -23,7 +26,7 @@ METRIC = {"name": "dev_score", "goal": "maximize"}
 
 
 class Sweep:
-    """A sweep file, checked and ready to send. Its trials name absolute paths, so agents may start anywhere."""
+    """A checked sweep file. Its trials use absolute paths, so agents can start in any folder."""
 
     def __init__(
         self,
@@ -39,7 +42,8 @@ class Sweep:
                 self._config = locate(config, EXPERIMENTS, beside=path.parent)
             case _:
                 raise UserError(
-                    f"{path}: `command` must be [metalearn, run, CONFIG, any NAME=VALUE, '${{args}}']"
+                    f"{path}: `command` must be [metalearn, run, CONFIG, any NAME=VALUE, "
+                    f"'${{args}}']"
                 )
         if self.document.setdefault("metric", METRIC) != METRIC:
             raise UserError(
@@ -66,7 +70,10 @@ class Sweep:
         ]
 
     def prepare(self) -> int:
-        """Check each parameter's values in turn, and fetch and tokenise for them. Returns the most ranks of a trial."""
+        """Check each parameter's values, and fetch and tokenise the data that they need.
+
+        Returns the largest number of ranks that a trial uses.
+        """
         values = dict(_values(self.document["parameters"]))
         first = {name: options[0] for name, options in values.items()}
         trials = [
@@ -87,7 +94,7 @@ class Sweep:
         return max(experiment.parallel.ranks for experiment in experiments)
 
     def create(self) -> str:
-        """Returns what `wandb agent` takes."""
+        """Create the sweep on the server, and return its path for `wandb agent`."""
         settings = self.experiment.wandb
         with reaching_server() as has_login, redirect_stdout(sys.stderr):
             if settings.mode == "disabled" or not has_login:
@@ -102,9 +109,8 @@ class Sweep:
                 raise UserError(f"W&B did not create the sweep ({describe(error)})") from None
             finally:
                 wandb.teardown()  # left until exit, it prints a traceback
-        entity = settings.entity or os.environ.get(
-            "WANDB_ENTITY"
-        )  # the client leaves the login's default there
+        # The client puts the login's default entity in this variable.
+        entity = settings.entity or os.environ.get("WANDB_ENTITY")
         return "/".join(filter(None, [entity, settings.project, sweep_id]))
 
 

@@ -1,4 +1,4 @@
-"""The paper's measurements of a stage's representations. They are kept in its folder, as analysis.json."""
+"""The paper's measurements of a stage's representations, stored in its analysis.json."""
 
 import logging
 from collections import Counter
@@ -51,7 +51,10 @@ def stored_analysis(folder: StageFolder) -> Analysis | None:
 
 
 def analyse(folder: StageFolder, rows: int) -> Analysis:
-    """On up to `rows` examples of the target and as many auxiliary ones, in fp32, never on test."""
+    """Measure a stage's representations in fp32, or return the stored measurements.
+
+    It uses up to `rows` examples of the target and as many auxiliary ones, never from a test split.
+    """
     stored, stage = stored_analysis(folder), folder.stage()
     before = StageFolder(folder.out, stage.parent).model if stage.parent else stage.pretrained
     if stored and stored.rows == rows and (stored.cca or not exists(before)):
@@ -112,7 +115,7 @@ def _nearness(
 
 @torch.no_grad()
 def _cca_by_layer(before: Network, after: Network, corpus: Corpus, world: World) -> list[float]:
-    """Over every token: with one row for each pair, there would be too few for the layers' width."""
+    """Run CCA over all tokens, since one row per pair would be too few for the layers' width."""
     layers: list[StreamingCca] = []
     for examples in batches(corpus, np.arange(len(corpus)), world.device):
         batch = corpus.batch(examples)

@@ -16,11 +16,15 @@ Models = dict[str, dict[str, list[Scores]]]
 """By model and task, each seed's scores on the test set."""
 
 _METRICS = {
-    "official": "The official metric reads every language as English: 3,5 equals 35, and Chinese has no words.",
+    "official": (
+        "The official metric reads every language as English: 3,5 equals 35, and Chinese has no "
+        "words."
+    ),
     "aware": "The language-aware metric compares numbers by value, and Chinese by character.",
 }
 _ERRORS = (
-    "Wrong answers, as a mean over seeds. Cut off: no window holds the derivation. Out of reach: the model's heads "
+    "Wrong answers, as a mean over seeds. Cut off: no window holds the derivation. Out of reach: "
+    "the model's heads "
     "cannot express the answer. Another type: text where a number was asked, or the reverse."
 )
 
@@ -63,7 +67,10 @@ def answer_type_tables(grids: Sequence[Manifest], cells: Sequence[CellAnalysis])
             )
             return f"{_pair(*means)} ({seeds[0]['n']})"
 
-        note = f"EM / F1 on test, and the number of questions. {_METRICS[metric]} {caution if quoted else ''}"
+        note = (
+            f"EM / F1 on test, and the number of questions. {_METRICS[metric]} "
+            f"{caution if quoted else ''}"
+        )
         return table(title, note.strip(), text, quoted)
 
     return [
@@ -78,7 +85,7 @@ def answer_type_tables(grids: Sequence[Manifest], cells: Sequence[CellAnalysis])
 
 
 def _models(cells: Sequence[CellAnalysis]) -> Models:
-    """Cells that share their stages are one model, which is named by the labels that they all have."""
+    """Group the cells that share their stages, and name each group by its common labels."""
     sharing: dict[tuple[str, ...], list[CellAnalysis]] = {}
     for one in cells:
         sharing.setdefault(tuple(one.cell.models), []).append(one)
@@ -116,4 +123,5 @@ def _errors(seeds: list[Scores]) -> str:
         for error in ERRORS
     }
     parts = ", ".join(f"{count:g} {error}" for error, count in counts.items() if count)
-    return f"{sum(counts.values()):g} of {seeds[0]['n']}" + f": {parts}" * bool(parts)
+    total = f"{sum(counts.values()):g} of {seeds[0]['n']}"
+    return f"{total}: {parts}" if parts else total

@@ -34,8 +34,8 @@ def panels(
     rows = -(-len(items) // columns)
     with (
         matplotlib.rc_context(_STYLE),
-        warnings.catch_warnings(action="ignore", category=UserWarning),
-    ):  # missing glyphs
+        warnings.catch_warnings(action="ignore", category=UserWarning),  # missing glyphs
+    ):
         figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
         for place, (title, item) in enumerate(items.items(), start=1):
             axes = figure.add_subplot(rows, columns, place)

@@ -24,7 +24,7 @@ Panel = dict[tuple[int, str], float]
 
 
 def heat_maps(results: Sequence[CellResult], split: str) -> bytes | None:
-    """A panel for each combination of whatever else the grid varies, so that no two cells are ever averaged."""
+    """Draw a panel for each combination of the grid's other axes, so no cells are averaged."""
     found: dict[str, Panel] = {}
     for result in results:
         facts, score = result.cell.facts, getattr(result, split)

@@ -85,7 +85,10 @@ def pictures(cells: Sequence[CellAnalysis], analysis_rows: int) -> Iterator[Pict
             "What labelling is worth", "Fine-tuning on only so many of the target's examples.", png
         )
     for section, panels in _learning_curves(shown).items():
-        caption = "The first seed of each method's best cell on dev. Losses of different methods are not comparable."
+        caption = (
+            "The first seed of each method's best cell on dev. Losses of different methods are "
+            "not comparable."
+        )
         yield Picture(f"Learning curves: {section}", caption, curves(panels, "step"))
     targeted = [one for one in shown if one.folders[0].result().target]
     analyses = {
@@ -141,7 +144,7 @@ def _learning_curves(shown: Sequence[CellAnalysis]) -> dict[str, dict[str, Curve
 
 
 def mistake_table(best: CellAnalysis) -> Table | None:
-    """From the dev set, so that reading them spoils no test. None if its files have changed."""
+    """List some mistakes on dev, which keeps test unseen. None if the dev files have changed."""
     model = best.result.models[0]
     evaluation = model.on_task(best.cell.facts.target)
     if evaluation is None or "dev" not in evaluation.scores:
@@ -160,10 +163,8 @@ def mistake_table(best: CellAnalysis) -> Table | None:
     ]
     rows = []
     for record in wrong[:: max(1, len(wrong) // _MISTAKES)][:_MISTAKES]:
-        example, answers = (
-            texts[record["row"]],
-            map(kind.show, (record["gold"], record["prediction"])),
-        )
+        example = texts[record["row"]]
+        answers = [kind.show(record["gold"]), kind.show(record["prediction"])]
         rows.append([str(record["row"]), example.first[:400], example.second[:400], *answers])
     fields = getattr(kind, "text_fields", ("question", "passage"))
     note = f"Of the {len(wrong):,} that {best.cell.name} makes on dev."

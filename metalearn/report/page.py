@@ -1,4 +1,4 @@
-"""A report on one grid or several: one self-contained page, and its tables as Markdown, LaTeX and CSV."""
+"""A report on one or more grids: an HTML page, and its tables as Markdown, LaTeX and CSV."""
 
 import base64
 import os
@@ -48,7 +48,10 @@ class Report:
 
 
 def write_report(grids: Sequence[Manifest], analysis_rows: int) -> Report:
-    """Several grids are set side by side, in a folder of their own under the first one's `out`."""
+    """Write a grid's report into its folder.
+
+    A report on several grids compares them, and goes in reports/ under the first one's `out`.
+    """
     name = "+".join(grid.name for grid in grids)
     folder = grids[0].folder if len(grids) == 1 else grids[0].out / "reports" / name
     results = cell_results(grids[0]) if len(grids) == 1 else _side_by_side(grids)
@@ -58,19 +61,15 @@ def write_report(grids: Sequence[Manifest], analysis_rows: int) -> Report:
 
     leading = [*filter(None, [comparison_table(by_shot)]), *readable_shot_tables(results)]
     quoted = [one for grid in grids for one in grid.quoted]
-    scores = sections.score_tables(
-        name, quoted, [one for one in cells if has_one_figure(one.result)]
-    )
+    with_one_figure = [one for one in cells if has_one_figure(one.result)]
+    scores = sections.score_tables(name, quoted, with_one_figure)
     details = list(filter(None, [sections.task_table(cells)]))
     details += answer_type_tables(grids, cells)
     details += filter(None, [sections.gain_table(cells), sections.subset_table(cells)])
     chains = ([stage.path for stage in one.folders[0].chain()] for one in leaders(cells))
-    examples = list(
-        filter(
-            None,
-            [next(filter(None, map(cluster_table, chains)), None), best and mistake_table(best)],
-        )
-    )
+    clusters = next(filter(None, map(cluster_table, chains)), None)
+    mistakes = mistake_table(best) if best else None
+    examples = [table for table in (clusters, mistakes) if table]
     summary = _summary(results, [one for one in bests if has_one_figure(one.result)])
 
     environment = jinja2.Environment(
@@ -123,9 +122,9 @@ def _side_by_side(grids: Sequence[Manifest]) -> list[CellResult]:
                 for axis, label in result.cell.labels.items()
                 if (axis, label) != ("row", grid.name)
             }
-            baseline = (
-                result.cell.baseline and f"{cell_name({'grid': name})} {result.cell.baseline}"
-            )
+            baseline = result.cell.baseline
+            if baseline:
+                baseline = f"{cell_name({'grid': name})} {baseline}"
             cell = result.cell.model_copy(update={"labels": labels, "baseline": baseline})
             results.append(replace(result, cell=cell))
     return results
@@ -149,9 +148,8 @@ def _link_best(folder: Path, best: CellAnalysis) -> Path:
 
 
 def _summary(results: Sequence[CellResult], bests: Sequence[CellAnalysis]) -> list[str]:
-    lines = [
-        f"{sum(result.is_finished for result in results)} of {len(results)} cells have finished."
-    ]
+    finished = sum(result.is_finished for result in results)
+    lines = [f"{finished} of {len(results)} cells have finished."]
     for best in bests:
         where = f" on {best.result.dev_borrowed_from}" if best.result.dev_borrowed_from else ""
         line = f"The best on dev is {best.cell.name}, with {figure_text(best.dev)}{where}."
@@ -164,15 +162,13 @@ def _summary(results: Sequence[CellResult], bests: Sequence[CellAnalysis]) -> li
             lines.append(
                 f"That is {best.gain.mean:+.2f} against {best.baseline.cell.name}, {meaning}."
             )
-    seen = [
-        max(
-            (one.test_rows_in_training for model in result.models for one in model.evaluations),
-            default=0,
-        )
-        for result in results
-    ]
+    seen = []
+    for result in results:
+        counts = [one.test_rows_in_training for model in result.models for one in model.evaluations]
+        seen.append(max(counts, default=0))
     if any(seen):
         lines.append(
-            f"In {sum(map(bool, seen))} cell(s), up to {max(seen):,} test rows are also in the training data."
+            f"In {sum(map(bool, seen))} cell(s), up to {max(seen):,} test rows are also in the "
+            "training data."
         )
     return lines

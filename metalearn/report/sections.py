@@ -1,4 +1,4 @@
-"""A report's tables, as text that any format can set."""
+"""A report's tables, as plain text that can be rendered in any format."""
 
 import re
 from collections.abc import Sequence
@@ -118,60 +118,58 @@ def task_table(cells: Sequence[CellAnalysis]) -> Table | None:
         for name, figures in by_cell.items()
     }
     rows = [[name, *(one.text() if one else "" for one in row)] for name, row in spreads.items()]
-    note = "Accuracy, or F1 for questions, with the model's own heads: the mean over seeds ± their standard deviation."
+    note = (
+        "Accuracy, or F1 for questions, with the model's own heads: the mean over seeds ± their "
+        "standard deviation."
+    )
     return Table("Scores by task", ["cell", *columns], rows, note)
 
 
 def gain_table(cells: Sequence[CellAnalysis]) -> Table | None:
-    rows = [
-        [
-            one.cell.name,
-            figure_text(one.dev),
-            _with_interval(one.interval),
-            one.baseline.cell.name if one.baseline else "",
-            _with_interval(one.gain, "+") if one.gain or not one.baseline else GAP,
-            ""
-            if one.adjusted_p is None
-            else "< 0.001"
-            if one.adjusted_p < 0.001
-            else f"{one.adjusted_p:.3f}",
-            verdict(one),
-        ]
-        for one in cells
-        if one.interval
-    ]
+    rows = [_gain_row(one) for one in cells if one.interval]
+    if not rows:
+        return None
     note = (
-        "Brackets are 95% intervals. Unless the grid names one, a baseline is non-episodic transfer from the same tasks or, failing that, no "
-        "transfer. Gains are paired by test row, and p is Holm-adjusted over the whole table. With one seed, intervals "
+        "Brackets are 95% intervals. Unless the grid names one, a baseline is non-episodic "
+        "transfer from the same tasks or, failing that, no transfer. Gains are paired by test row, "
+        "and p is Holm-adjusted over the whole table. With one seed, intervals "
         "and tests cover the choice of test rows and not the luck of training."
     )
-    return (
-        Table(
-            "Gain or noise", ["cell", "dev", "test", "baseline", "gain", "p", "verdict"], rows, note
-        )
-        if rows
-        else None
-    )
+    header = ["cell", "dev", "test", "baseline", "gain", "p", "verdict"]
+    return Table("Gain or noise", header, rows, note)
+
+
+def _gain_row(one: CellAnalysis) -> list[str]:
+    return [
+        one.cell.name,
+        figure_text(one.dev),
+        _with_interval(one.interval),
+        one.baseline.cell.name if one.baseline else "",
+        _with_interval(one.gain, "+") if one.gain or not one.baseline else GAP,
+        _p_text(one.adjusted_p),
+        verdict(one),
+    ]
+
+
+def _p_text(p: float | None) -> str:
+    if p is None:
+        return ""
+    return "< 0.001" if p < 0.001 else f"{p:.3f}"
 
 
 def verdict(analysis: CellAnalysis) -> str:
     if analysis.gain is None or analysis.adjusted_p is None:
         return ""
-    return (
-        "may be noise"
-        if analysis.adjusted_p >= 0.05
-        else "better"
-        if analysis.gain.mean > 0
-        else "worse"
-    )
+    if analysis.adjusted_p >= 0.05:
+        return "may be noise"
+    return "better" if analysis.gain.mean > 0 else "worse"
 
 
 def _with_interval(value: Estimate | None, sign: str = "") -> str:
-    return (
-        f"{value.mean:{sign}.2f} [{value.low:{sign}.1f}, {value.high:{sign}.1f}]".replace("-", "−")
-        if value
-        else ""
-    )
+    if not value:
+        return ""
+    text = f"{value.mean:{sign}.2f} [{value.low:{sign}.1f}, {value.high:{sign}.1f}]"
+    return text.replace("-", "−")
 
 
 def subset_table(cells: Sequence[CellAnalysis]) -> Table | None:
@@ -184,7 +182,10 @@ def subset_table(cells: Sequence[CellAnalysis]) -> Table | None:
         for one in cells
         if one.subsets
     ]
-    note = "FarsTail's hard pairs are those that a model of the hypothesis alone, or of word overlap, gets wrong."
+    note = (
+        "FarsTail's hard pairs are those that a model of the hypothesis alone, or of word "
+        "overlap, gets wrong."
+    )
     header = ["cell", *(f"{name}, n={size}" for name, size in sizes.items())]
     return Table("Easy and hard subsets", header, rows, note) if rows else None
 
@@ -192,10 +193,8 @@ def subset_table(cells: Sequence[CellAnalysis]) -> Table | None:
 def records(cells: Sequence[CellAnalysis]) -> tuple[list[str], list[list[Any]]]:
     """Every figure of every cell, unrounded."""
     header, rows = record_rows([one.result for one in cells])
-    subsets, best = (
-        list({name: None for one in cells for name in one.subsets}),
-        best_of_each_target(cells),
-    )
+    subsets = list(dict.fromkeys(name for one in cells for name in one.subsets))
+    best = best_of_each_target(cells)
     header += [
         "test_low",
         "test_high",

@@ -17,7 +17,7 @@ ByDraw = dict[int, float]
 
 @dataclass(frozen=True)
 class ShotTable:
-    """One cell's scores on one metric, under one way to adapt. They are on test, or else on dev."""
+    """One cell's scores for one metric and one way to adapt, on test or else on dev."""
 
     result: CellResult
     adapt: str
@@ -58,7 +58,7 @@ class ShotTable:
         return {shots: spread for shots, spread in spreads.items() if spread}
 
     def gain(self, baseline: ShotTable, shots: int) -> Spread | None:
-        """Paired by draw, since both models were given the same rows."""
+        """Return the gain over `baseline`, paired by draw because both saw the same rows."""
         if self.tasks_at(shots) != baseline.tasks_at(shots):
             return None
         ours, theirs = self.mean_by_draw(shots), baseline.mean_by_draw(shots)
@@ -66,7 +66,7 @@ class ShotTable:
 
 
 def shot_tables(results: Sequence[CellResult]) -> list[ShotTable]:
-    """For each cell that has `evaluate`, and has finished any of it."""
+    """Return the tables of each cell that has `evaluate` and at least one result."""
     return [table for result in results if result.cell.evaluates for table in _tables_of(result)]
 
 
@@ -118,14 +118,12 @@ def _tables_of(result: CellResult) -> list[ShotTable]:
         planned = [one for one in result.planned if metrics.get(one.task, metric) == metric]
         for adapt in dict.fromkeys(one.adapt for one in planned if one.shots) or [OWN_HEAD]:
             scores: dict[str, dict[int, ByDraw]] = {}
-            for task, shots, way in dict.fromkeys(
-                (one.task, one.shots, one.adapt) for one in planned
-            ):
+            combinations = dict.fromkeys((one.task, one.shots, one.adapt) for one in planned)
+            for task, shots, way in combinations:
                 if way in (adapt, OWN_HEAD):
                     draws = by_seed.get((task, shots, way), {})
-                    scores.setdefault(task, {})[shots] = {
-                        draw: statistics.fmean(x) for draw, x in draws.items()
-                    }
+                    means = {draw: statistics.fmean(seeds) for draw, seeds in draws.items()}
+                    scores.setdefault(task, {})[shots] = means
             on = {task: splits.get(task, "") for task in scores}
             tables.append(ShotTable(result, adapt, metric, scores, on, seen))
     return tables
@@ -139,18 +137,27 @@ def _readable(table: ShotTable, baseline: ShotTable | None) -> Table:
     if len(rows) > 1:
         rows.append(["mean", "", *(_mean_text(table, shots) for shots in table.shots)])
     if baseline:
-        gains = (table.gain(baseline, shots) for shots in table.shots)
-        texts = [
-            ("+" if gain.mean >= 0 else "") + gain.text(1).replace("-", "−") if gain else ""
-            for gain in gains
-        ]
+        texts = [_gain_text(table.gain(baseline, shots)) for shots in table.shots]
         rows.append([f"gain over {baseline.result.cell.name}", "", *texts])
     draws = len({one.draw for one in table.result.planned})
     seeds = f"{len(table.result.models)} of {len(table.result.cell.models)} seed(s)"
-    note = f"{table.metric} in percent: the mean over {seeds} and {draws} draw(s), ± its standard deviation over draws."
+    note = (
+        f"{table.metric} in percent: the mean over {seeds} and {draws} draw(s), ± its standard "
+        "deviation over draws."
+    )
     if table.seen & table.scores.keys():
-        note += " * is not zero-shot: the model was trained on such a task in that language, or on its rows."
+        note += (
+            " * is not zero-shot: the model was trained on such a task in that language, or on "
+            "its rows."
+        )
     return Table(table.title, ["task", "split", *map(_shots_text, table.shots)], rows, note)
+
+
+def _gain_text(gain: Spread | None) -> str:
+    if gain is None:
+        return ""
+    sign = "+" if gain.mean >= 0 else ""
+    return sign + gain.text(1).replace("-", "−")
 
 
 def _score_text(table: ShotTable, task: str, shots: int) -> str:

@@ -1,4 +1,4 @@
-"""How near two sets of representations are. Memory does not grow with the product of their sizes."""
+"""Similarity of two sets of representations, without holding all pairs in memory."""
 
 import numpy as np
 
@@ -42,10 +42,8 @@ class StreamingCca:
         self._products += both.T @ both
 
     def mean_correlation(self) -> float:
-        covariance, width = (
-            self._products - np.outer(self._sums, self._sums) / self._count,
-            self._width,
-        )
+        covariance = self._products - np.outer(self._sums, self._sums) / self._count
+        width = self._width
         first, second = _whitener(covariance[:width, :width]), _whitener(covariance[width:, width:])
         return float(
             np.linalg.svd(first.T @ covariance[:width, width:] @ second, compute_uv=False)
@@ -55,7 +53,7 @@ class StreamingCca:
 
 
 def _whitener(covariance: np.ndarray) -> np.ndarray:
-    """Layer normalisation leaves a direction with no spread but rounding, which must not count."""
+    """Return a whitening matrix that skips the constant direction left by layer normalisation."""
     spreads, axes = np.linalg.eigh(covariance)
     real = spreads > 1e-4 * np.median(spreads).clip(min=1e-8 * spreads.max())
     return axes[:, real] / np.sqrt(spreads[real])

@@ -13,7 +13,7 @@ UNLIKE = "†"
 
 
 def has_one_figure(result: CellResult) -> bool:
-    """False for a cell whose answer is its table of language by shot, and not a target's score."""
+    """Whether a cell is summed up by its target's score, and not by a language-by-shot table."""
     return bool(result.cell.facts.target) or not result.cell.evaluates
 
 

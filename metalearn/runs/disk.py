@@ -1,4 +1,4 @@
-"""The disk that a grid needs, and the models that it gives back."""
+"""Estimating the disk space that a grid needs, and deleting the models that it does not keep."""
 
 import shutil
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _CHECKPOINTS = 3  # two are kept while a third is written
 
 @dataclass(frozen=True)
 class DiskEstimate:
-    """In bytes."""
+    """The disk space that a grid needs and the space that is free, in bytes."""
 
     models: int
     checkpoints: int
@@ -36,26 +36,42 @@ class DiskEstimate:
 
 
 def model_bytes(model: PlannedModel) -> int:
-    """A model that is not downloaded is taken to be XLM-R base."""
+    """Return the size of the weights, assuming XLM-R base if the model is not downloaded."""
     return weight_bytes(model.folder) if model.folder else _XLM_R_BASE
 
 
 def estimate_disk(
-    stages: Sequence[PlannedModel], keep: KeepModels, at_once: int, out: Path, adapted_models: int = 0
+    stages: Sequence[PlannedModel],
+    keep: KeepModels,
+    at_once: int,
+    out: Path,
+    adapted_models: int = 0,
 ) -> DiskEstimate:
     """`adapted_models` is the size of the models that evaluations will save."""
     sizes = {stage.name: model_bytes(stage) for stage in stages}
     parents = {stage.parent for stage in stages}
     # Whatever is kept in the end, a model stays until its children and evaluations have run.
-    waiting = sum(sizes[one.name] for one in stages if one.name in parents or one.evaluations.keys() - one.with_stage)
+    waiting = sum(
+        sizes[stage.name]
+        for stage in stages
+        if stage.name in parents or stage.evaluations.keys() - stage.with_stage
+    )
     final = sum(size for name, size in sizes.items() if name not in parents)
     by_rule = {"all": sum(sizes.values()), "final": max(waiting, final)}
     models = by_rule.get(keep, min(waiting + max(sizes.values(), default=0), sum(sizes.values())))
     if keep == "best" and not any(one.recipe and one.recipe.target for one in stages):
         models = by_rule["all"]  # with no target, none can be ruled out
-    checkpoints = sorted(sizes[one.name] * _copies_in_checkpoint(one.recipe.method_settings()) for one in stages if one.recipe)
+    checkpoints = sorted(
+        sizes[one.name] * _copies_in_checkpoint(one.recipe.method_settings())
+        for one in stages
+        if one.recipe
+    )
     existing = next(folder for folder in (out, *out.parents) if exists(folder))
-    return DiskEstimate(models + adapted_models, _CHECKPOINTS * sum(checkpoints[-at_once:]), shutil.disk_usage(existing).free)
+    return DiskEstimate(
+        models=models + adapted_models,
+        checkpoints=_CHECKPOINTS * sum(checkpoints[-at_once:]),
+        free=shutil.disk_usage(existing).free,
+    )
 
 
 def _copies_in_checkpoint(settings: StageSettings) -> int:
@@ -64,13 +80,15 @@ def _copies_in_checkpoint(settings: StageSettings) -> int:
 
 
 def prune_models(manifest: Manifest, made_by_grid: set[str]) -> None:
-    """Delete the models that this grid made and does not keep, unless some grid still needs them."""
+    """Delete the models that this grid made and does not keep, unless a grid still needs them."""
     folders = {name: StageFolder(manifest.out, name) for name in manifest.parents}
     with_model = [name for name, folder in folders.items() if exists(folder.model)]
     kept: set[str | None] = set()
     for grid in Manifest.every(manifest.out):
         kept |= grid.jobs.models_needed()
-        kept |= {name for name in with_model if folders[name].model.resolve() in grid.starting_models}
+        kept |= {
+            name for name in with_model if folders[name].model.resolve() in grid.starting_models
+        }
     if manifest.keep_models == "final":
         kept |= folders.keys() - set(manifest.parents.values())
     elif manifest.keep_models == "best":
@@ -81,7 +99,7 @@ def prune_models(manifest: Manifest, made_by_grid: set[str]) -> None:
 
 
 def _best_on_dev(manifest: Manifest, stages: list[str]) -> set[str | None]:
-    """For each target, the stage with the best dev score and its parent; and those with none."""
+    """Return each target's best stage on dev, its parent, and any stage with no dev score."""
     targets: dict[str, set[str | None]] = {}
     for cell in manifest.cells:
         for last in cell.stages:
@@ -92,7 +110,9 @@ def _best_on_dev(manifest: Manifest, stages: list[str]) -> set[str | None]:
     kept: set[str | None] = set()
     best: dict[str | None, tuple[float, str]] = {}
     for name in stages:
-        at_0_shots = [one for one in manifest.wanted.get(name, []) if not manifest.evaluations[one].shots]
+        at_0_shots = [
+            one for one in manifest.wanted.get(name, []) if not manifest.evaluations[one].shots
+        ]
         results = model_results(manifest.out, name, at_0_shots)
         for target in targets.get(name, {None}):
             evaluation = results and results.on_task(target)

@@ -47,8 +47,13 @@ class Work(Record):
         return [name for request in self.requests for name in request.evaluations]
 
 
-def execute(work: Work, runtime: Runtime, world: World, stop: StopRequest, watched: Watched = nullcontext) -> None:
-    """`watched` is entered for as long as this job trains the stage."""
+def execute(
+    work: Work, runtime: Runtime, world: World, stop: StopRequest, watched: Watched = nullcontext
+) -> None:
+    """Train the stage unless it is done, and run the evaluations that are missing.
+
+    The context manager `watched` is active while this job trains the stage.
+    """
     folder = StageFolder(runtime.out, work.model)
     if work.stage:
         with _sole_runner(folder, world, stop):
@@ -57,21 +62,25 @@ def execute(work: Work, runtime: Runtime, world: World, stop: StopRequest, watch
                     _build(work.stage, work.requests, runtime, world, stop)
                 world.barrier()
                 return
-    if world.on_leader(lambda: set(work.evaluations) - finished_evaluations(runtime.out, work.model)):
+    if world.on_leader(
+        lambda: set(work.evaluations) - finished_evaluations(runtime.out, work.model)
+    ):
         model = work.folder or folder.model
         digest = world.on_leader(lambda: _checked_digest(model, work.model, runtime))
         evaluate(Subject(model, digest, runtime, world, stop), work.requests)
 
 
 def _checked_digest(folder: Path, name: str, runtime: Runtime) -> str:
-    """A figure must never be filed under other weights than those that gave it."""
+    """Return the model's digest, or raise if its files have changed since it was named."""
     found, expected = find_model(str(folder), runtime.cache).digest, model_digest(runtime.out, name)
     if not found.startswith(str(expected)):
         raise UserError(f"the files in {folder} have changed, and are no longer those of {name}")
     return found
 
 
-def _build(stage: Stage, requests: list[TaskRequest], runtime: Runtime, world: World, stop: StopRequest) -> None:
+def _build(
+    stage: Stage, requests: list[TaskRequest], runtime: Runtime, world: World, stop: StopRequest
+) -> None:
     folder = StageFolder(runtime.out, stage.name)
     world.on_leader(lambda: folder.partial.mkdir(exist_ok=True))
     world.on_leader(lambda: upgrade_checkpoints(folder, stage, [one.data for one in requests]))
@@ -80,7 +89,8 @@ def _build(stage: Stage, requests: list[TaskRequest], runtime: Runtime, world: W
 
     model = folder.partial / "model"
     digest = world.on_leader(lambda: find_model(str(model), runtime.cache).digest)
-    subject, on_dev = Subject(model, digest, runtime, world, stop), {}
+    subject = Subject(model, digest, runtime, world, stop)
+    on_dev = {}
     # Task by task, so that a dev set that the stage was chosen on and is scored on is read once.
     for task in sorted({*stage.recipe.chosen_on, *(request.data.name for request in requests)}):
         log.info("%s: scoring %s", stage.name, task)
@@ -88,7 +98,11 @@ def _build(stage: Stage, requests: list[TaskRequest], runtime: Runtime, world: W
         if task in stage.recipe.chosen_on:
             on_dev[task] = subject.predictions(stage.data[task], "dev", stage.recipe.precision)
     if world.leads:
-        evaluations = [EvaluationFolder(runtime.out, digest, name) for one in requests for name in one.evaluations]
+        evaluations = [
+            EvaluationFolder(runtime.out, digest, name)
+            for one in requests
+            for name in one.evaluations
+        ]
         _write_predictions(folder.partial, on_dev, evaluations)
         result = _result(stage, progress, digest, on_dev)
         result = result.scored_by([one.result() for one in evaluations], stage.recipe.target)
@@ -99,7 +113,7 @@ def _build(stage: Stage, requests: list[TaskRequest], runtime: Runtime, world: W
 
 @contextmanager
 def _sole_runner(folder: StageFolder, world: World, stop: StopRequest) -> Iterator[None]:
-    """Wait for whichever other job is running this stage."""
+    """Hold the stage's lock, after waiting for any other job that has it."""
     lock, announced = Lock(folder.lock), False
     try:
         while True:
@@ -116,20 +130,32 @@ def _sole_runner(folder: StageFolder, world: World, stop: StopRequest) -> Iterat
         lock.release()
 
 
-def _write_predictions(folder: Path, on_dev: dict[str, Predictions], evaluations: list[EvaluationFolder]) -> None:
+def _write_predictions(
+    folder: Path, on_dev: dict[str, Predictions], evaluations: list[EvaluationFolder]
+) -> None:
     found = {f"{task}.dev": records for task, records in on_dev.items()}
     for evaluation in evaluations:
         result = evaluation.result()
-        found |= {f"{result.task}.{split}": evaluation.predictions(split) for split in result.scores}
+        found |= {
+            f"{result.task}.{split}": evaluation.predictions(split) for split in result.scores
+        }
     for name, records in found.items():
         write_text(folder / "predictions" / f"{name}.jsonl", json_lines(records))
 
 
-def _result(stage: Stage, progress: Progress, digest: str, on_dev: dict[str, Predictions]) -> StageResult:
+def _result(
+    stage: Stage, progress: Progress, digest: str, on_dev: dict[str, Predictions]
+) -> StageResult:
     kinds, data = stage.kinds, stage.data
-    scores = {task: kinds[task].scores(records, data[task].language) for task, records in on_dev.items()}
+    scores = {
+        task: kinds[task].scores(records, data[task].language) for task, records in on_dev.items()
+    }
     figures = [scores[task][kinds[task].metric] for task in scores]
-    skipped = {f"{name}.{split}": task.left_out(split) for name, task in data.items() for split in task.splits}
+    skipped = {
+        f"{name}.{split}": task.left_out(split)
+        for name, task in data.items()
+        for split in task.splits
+    }
     return StageResult(
         name=stage.name,
         stage=stage.recipe.label,

@@ -27,7 +27,7 @@ class StageResult(StoredRecord):
 
     name: str
     stage: str
-    """The section that it was written in."""
+    """The name of the config section that defines the stage."""
     method: str
     parent: str | None
     model_digest: str
@@ -49,24 +49,36 @@ class StageResult(StoredRecord):
 
     def dev_scores(self) -> dict[str, float]:
         """The main score on each dev set that it was chosen on."""
-        on_dev = {task: self.scores[task]["dev"] for task in self.chosen_on}
-        return {
-            task: next(scores[name] for name in (self.metric, "accuracy", "f1", *scores) if name in scores and name != "n")
-            for task, scores in on_dev.items()
-        }
+        main_scores = {}
+        for task in self.chosen_on:
+            scores = self.scores[task]["dev"]
+            preferred = (self.metric, "accuracy", "f1", *scores)
+            metric = next(name for name in preferred if name in scores and name != "n")
+            main_scores[task] = scores[metric]
+        return main_scores
 
     def scored_by(self, evaluations: Sequence[EvaluationResult], target: str | None) -> Self:
-        """This result for an experiment with this target, and these evaluations at 0 shots."""
+        """Return a copy with an experiment's target and its scores at 0 shots."""
         scores = {task: {"dev": self.scores[task]["dev"]} for task in self.chosen_on}
-        skipped = {name: reasons for name, reasons in self.skipped.items() if name.endswith(".train") or name.removesuffix(".dev") in self.chosen_on}
+        skipped = {
+            name: reasons
+            for name, reasons in self.skipped.items()
+            if name.endswith(".train") or name.removesuffix(".dev") in self.chosen_on
+        }
         changes: dict[str, Any] = {"target": target, "zero_shot": False, "language": None}
         for one in evaluations:
             scores[one.task] = one.scores
             skipped |= {f"{one.task}.{split}": reasons for split, reasons in one.skipped.items()}
             if one.task == target:
                 changes |= one.model_dump(include={"zero_shot", "kind", "language", "metric"})
-        overlap = {one.task: one.test_rows_in_training for one in evaluations if one.test_rows_in_training}
-        changes |= {"scores": dict(sorted(scores.items())), "skipped": skipped, "test_rows_in_training": overlap}
+        overlap = {
+            one.task: one.test_rows_in_training for one in evaluations if one.test_rows_in_training
+        }
+        changes |= {
+            "scores": dict(sorted(scores.items())),
+            "skipped": skipped,
+            "test_rows_in_training": overlap,
+        }
         return self.model_copy(update=changes)
 
 
@@ -114,7 +126,9 @@ class StageFolder:
 
     def stage(self) -> Stage:
         record = read_versioned(self.path / "stage.json", Stage.FORMAT)
-        return upgraded_stage(self.name, record) if record["format"] == 1 else Stage.model_validate(record)
+        if record["format"] == 1:
+            return upgraded_stage(self.name, record)
+        return Stage.model_validate(record)
 
     def chain(self) -> list[StageFolder]:
         """This finished stage, then its parent, and so on for as long as they are there."""
@@ -143,9 +157,10 @@ class StageFolder:
             return ""
 
     def publish(self) -> None:
-        """A stage that ran again for its deleted model gets that back, if the weights are the same.
+        """Move the finished stage from NAME.partial to NAME.
 
-        Other weights replace the whole stage, because its scores were not theirs.
+        If it was trained again to restore a deleted model and got the same weights, only the model
+        is moved. Different weights replace the whole stage, because the old scores do not apply.
         """
         remove_scratch(self.partial)
         flush(self.partial)
@@ -158,7 +173,7 @@ class StageFolder:
         self.tidy()
 
     def tidy(self) -> None:
-        """Checkpoints go only after publishing, so that a kill at any moment loses no training."""
+        """Delete the checkpoints. Call it only after publishing, so a kill loses no training."""
         for path in [*matching(self.path, "*checkpoints"), self.partial]:
             remove(path)
 
@@ -168,7 +183,7 @@ class StageFolder:
 
 
 def model_digest(out: Path, model: str) -> str | None:
-    """Of a stage's model or an untrained one, by its name. None if the stage has not finished."""
+    """Return the digest of the named model, or None if its stage has not finished."""
     if model.startswith(UNTRAINED):
         return model.removeprefix(UNTRAINED)
     folder = StageFolder(out, model)

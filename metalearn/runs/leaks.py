@@ -31,7 +31,7 @@ class Leaks:
         return count
 
     def is_zero_shot(self, task: TaskData, history: Sequence[SeenTask]) -> bool:
-        """Whether the model has seen neither such a task in this language, nor this one's rows."""
+        """Whether the model was trained neither on a like task in this language nor on its rows."""
         if any(_alike(seen, task) for seen in history):
             return False
         zero_shot = True

@@ -54,7 +54,7 @@ class Lock:
 
 
 def launch_lease(out: Path) -> SoftFileLease:
-    """Launchers take turns by this, and not by flock, which a shared disk may lack."""
+    """Return the lock that launchers share. It is a lease, as a shared disk may lack flock."""
     (out / ".locks").mkdir(parents=True, exist_ok=True)
     return SoftFileLease(out / ".locks" / "launch")
 

@@ -23,10 +23,10 @@ class CellFacts(Record):
 
     model: str
     method: str = "none"
-    """That of the last stage on auxiliary tasks."""
+    """The method of the last stage that trains on auxiliary tasks."""
     shot: int | None = None
     languages: str = "none"
-    """Those of the auxiliary tasks."""
+    """The languages of the auxiliary tasks."""
     tasks: list[str] = []
     task_source: str | None = None
     finetune: str = "none"
@@ -90,7 +90,7 @@ class Manifest(StoredRecord):
     name: str = Field(exclude=True)
     cells: list[CellRecord]
     parents: dict[str, str | None]
-    """Every stage with its parent, and after it."""
+    """Maps each stage to its parent. Parents come before their children."""
     evaluations: dict[str, Evaluation] = {}
     wanted: dict[str, list[str]] = {}
     """By model, the evaluations that it is to have."""
@@ -135,5 +135,7 @@ class Manifest(StoredRecord):
     @classmethod
     def every(cls, out: Path) -> list[Self]:
         """The grids launched in `out`, the latest last."""
-        paths = sorted(matching(out / "grids", "*/grid.json"), key=lambda path: path.stat().st_mtime_ns)
+        paths = sorted(
+            matching(out / "grids", "*/grid.json"), key=lambda path: path.stat().st_mtime_ns
+        )
         return [cls.load(out, path.parent.name) for path in paths]

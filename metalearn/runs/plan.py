@@ -1,4 +1,4 @@
-"""Experiments as a tree of models, in which a shared stage or evaluation stands once."""
+"""Planning experiments as a tree of models, in which shared work appears only once."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +20,13 @@ from metalearn.runs.job_tree import JobTree
 from metalearn.runs.manifest import CellFacts, CellRecord, Manifest
 from metalearn.runs.prepare import PreparedModel, Preparer
 from metalearn.tasks import task_kind
-from metalearn.training.recipe import Recipe, evaluated_tasks, named_tasks, recipes, warn_of_idle_settings
+from metalearn.training.recipe import (
+    Recipe,
+    evaluated_tasks,
+    named_tasks,
+    recipes,
+    warn_of_idle_settings,
+)
 from metalearn.training.stage import Stage
 
 
@@ -35,7 +41,7 @@ class PlannedModel:
     recipe: Recipe | None
     stage: Stage | None
     folder: Path | None
-    """That of the experiment's `model`."""
+    """The folder of the pretrained model that the experiment starts from."""
     evaluations: dict[str, Evaluation] = field(default_factory=dict)
     with_stage: set[str] = field(default_factory=set)
     """The evaluations for `target` and `score`, which the stage's own job makes."""
@@ -51,7 +57,11 @@ class PlannedModel:
         }
 
     def training(self, wanted: set[str]) -> Work:
-        return Work(model=self.name, stage=self.stage, requests=narrowed(self.requests, wanted & self.with_stage))
+        return Work(
+            model=self.name,
+            stage=self.stage,
+            requests=narrowed(self.requests, wanted & self.with_stage),
+        )
 
     def evaluating(self, names: set[str]) -> Work:
         folder = None if self.recipe else self.folder
@@ -87,14 +97,21 @@ class Plan:
     @property
     def stages(self) -> dict[str, str | None]:
         """The wanted stages, each with its parent."""
-        return {name: model.parent for name, model in self.models.items() if model.recipe and name in self.wanted}
+        return {
+            name: model.parent
+            for name, model in self.models.items()
+            if model.recipe and name in self.wanted
+        }
 
     @property
     def jobs(self) -> JobTree:
         return JobTree(self.out, self.stages, self.wanted)
 
     def add(self, experiment: Experiment, origin: str, wanted: bool = True) -> PlannedExperiment:
-        """An experiment that is not `wanted` fetches nothing, and only takes its place in tables."""
+        """Add an experiment's models and evaluations to the plan.
+
+        One that is not `wanted` fetches nothing, and is added only so that tables list it.
+        """
         chain, asked = recipes(experiment, origin), few_shot_evaluations(experiment, origin)
         preparer = self._fetching if wanted and not self._dry_run else self._looking
 
@@ -107,7 +124,10 @@ class Plan:
                 return None
 
         def ask(
-            model: PlannedModel, prepared: PreparedModel | None, some: list[Evaluation], section: Evaluate | None
+            model: PlannedModel,
+            prepared: PreparedModel | None,
+            some: list[Evaluation],
+            section: Evaluate | None,
         ) -> list[str]:
             (task,) = named_tasks(experiment, [some[0].task], origin).values()
             request = prepared and attempt(preparer.request, prepared, task, some, section)
@@ -125,9 +145,13 @@ class Plan:
             prepared = attempt(preparer.model, settings)
             model = self._model(settings, prepared, next(reversed(scored), None), experiment)
             tasks = scored_tasks(settings, experiment)
-            scored[model.name] = [name for task in tasks for name in ask(model, prepared, [own_head(task)], None)]
+            scored[model.name] = []
+            for task in tasks:
+                scored[model.name] += ask(model, prepared, [own_head(task)], None)
             model.with_stage.update(scored[model.name])
-        few_shot = [name for some in asked for name in ask(model, prepared, some, experiment.evaluate)]
+        few_shot = [
+            name for some in asked for name in ask(model, prepared, some, experiment.evaluate)
+        ]
         evaluations = scored | {model.name: list(dict.fromkeys(few_shot + scored[model.name]))}
         if asked and not few_shot:
             raise UserError(
@@ -142,8 +166,10 @@ class Plan:
             facts = facts.model_copy(update={"zero_shot": zero_shot[experiment.target]})
         return PlannedExperiment(evaluations, scored, facts)
 
-    def manifest(self, name: str, cells: list[CellRecord], runtime: Runtime, **shown: Any) -> Manifest:
-        """`shown` are the grid's own settings that the record keeps."""
+    def manifest(
+        self, name: str, cells: list[CellRecord], runtime: Runtime, **shown: Any
+    ) -> Manifest:
+        """Return the grid's record. `shown` holds the grid settings to store in it."""
         models = self.models.values()
         return Manifest(
             out=self.out,
@@ -158,18 +184,27 @@ class Plan:
         )
 
     def _model(
-        self, settings: ModelSettings, prepared: PreparedModel | None, parent: str | None, experiment: Experiment
+        self,
+        settings: ModelSettings,
+        prepared: PreparedModel | None,
+        parent: str | None,
+        experiment: Experiment,
     ) -> PlannedModel:
         recipe = settings if isinstance(settings, Recipe) else None
-        if prepared:
-            name = prepared.stage.name if prepared.stage else UNTRAINED + prepared.pretrained.digest[:16]
+        if prepared and prepared.stage:
+            name = prepared.stage.name
+        elif prepared:
+            name = UNTRAINED + prepared.pretrained.digest[:16]
         elif recipe:
             name = f"{recipe.label}-{recipe.method}-unprepared-{recipe.training_key[:8]}"
         else:
             name = f"{UNTRAINED}unprepared-{digest(settings.model)[:5]}"
         if name not in self.models:
-            stage, folder = (prepared.stage, prepared.pretrained.folder) if prepared else (None, None)
-            self.models[name] = PlannedModel(name, parent, experiment.runtime(), recipe, stage, folder)
+            stage = prepared.stage if prepared else None
+            folder = prepared.pretrained.folder if prepared else None
+            self.models[name] = PlannedModel(
+                name, parent, experiment.runtime(), recipe, stage, folder
+            )
         return self.models[name]
 
 
@@ -186,20 +221,25 @@ def few_shot_evaluations(experiment: Experiment, origin: str) -> list[list[Evalu
         return []
     names = evaluated_tasks(experiment, origin)
     tasks = named_tasks(experiment, names, origin)
-    asked = [asked_evaluations(name, task_kind(tasks[name].kind), experiment.evaluate) for name in names]
+    asked = [
+        asked_evaluations(name, task_kind(tasks[name].kind), experiment.evaluate) for name in names
+    ]
     for way in {one.adapt for some in asked for one in some if one.shots}:
         adaptation(way).settings(experiment.evaluate, experiment)
     return asked
 
 
-def _placeholders(evaluations: list[Evaluation], task: Task, asked: Evaluate | None) -> dict[str, Evaluation]:
+def _placeholders(
+    evaluations: list[Evaluation], task: Task, asked: Evaluate | None
+) -> dict[str, Evaluation]:
     """Names for evaluations whose data or model is not on disk to look at."""
     tuning = asked.finetune if asked else {}
-    return {
-        f"{one.task}-unprepared-{digest([one.model_dump(), task.model_dump_json(), one.shots and tuning])[:10]}": one
-        for one in evaluations
-        if (task.dev or task.test) and (task.train or not one.shots)
-    }
+    named = {}
+    for one in evaluations:
+        if (task.dev or task.test) and (task.train or not one.shots):
+            key = digest([one.model_dump(), task.model_dump_json(), one.shots and tuning])
+            named[f"{one.task}-unprepared-{key[:10]}"] = one
+    return named
 
 
 def _untrained_facts(experiment: Experiment, origin: str) -> CellFacts:
@@ -210,7 +250,9 @@ def _untrained_facts(experiment: Experiment, origin: str) -> CellFacts:
     return facts.model_copy(update={"kind": task.kind, "language": task.language})
 
 
-def cell_record(cell: Cell, seeds: Sequence[PlannedExperiment], unlike: Sequence[str] = ()) -> CellRecord:
+def cell_record(
+    cell: Cell, seeds: Sequence[PlannedExperiment], unlike: Sequence[str] = ()
+) -> CellRecord:
     return CellRecord(
         labels=cell.labels,
         models=list(dict.fromkeys(seed.last_model for seed in seeds)),
@@ -224,7 +266,9 @@ def cell_record(cell: Cell, seeds: Sequence[PlannedExperiment], unlike: Sequence
     )
 
 
-def plan_grid(grid: Grid, cells: Sequence[Cell], chosen: Sequence[Cell], dry_run: bool) -> tuple[Plan, Manifest]:
+def plan_grid(
+    grid: Grid, cells: Sequence[Cell], chosen: Sequence[Cell], dry_run: bool
+) -> tuple[Plan, Manifest]:
     """Check every cell's settings, and only then fetch and tokenise for the `chosen` ones."""
     for cell in cells:
         for experiment in cell.experiments:
@@ -235,11 +279,15 @@ def plan_grid(grid: Grid, cells: Sequence[Cell], chosen: Sequence[Cell], dry_run
                 raise UserError(f"{grid.name}: all cells of a grid must have the same `out`")
     warn_of_idle_settings([experiment for cell in cells for experiment in cell.experiments])
 
-    plan, chosen_ids, planned = Plan(grid.runtime, dry_run), set(map(id, chosen)), {}
+    plan = Plan(grid.runtime, dry_run)
+    chosen_ids = set(map(id, chosen))
+    planned = {}
     # Chosen cells go first, so that the others find the data that they share with them.
     for cell in sorted(cells, key=lambda cell: id(cell) not in chosen_ids):
         try:
-            planned[id(cell)] = [plan.add(one, grid.name, id(cell) in chosen_ids) for one in cell.experiments]
+            planned[id(cell)] = [
+                plan.add(one, grid.name, id(cell) in chosen_ids) for one in cell.experiments
+            ]
         except UserError as error:
             raise UserError(f"{error} (in {grid.name}, cell {cell.name})") from None
     unlike = _unlike_published(grid)
@@ -249,14 +297,17 @@ def plan_grid(grid: Grid, cells: Sequence[Cell], chosen: Sequence[Cell], dry_run
 
 
 def _unlike_published(grid: Grid) -> Callable[[Cell], list[str]]:
-    """Gives the settings in which a cell differs from the one that its published figure is for."""
+    """Return a function that lists how a cell's settings differ from its published figure's."""
     reference = grid.settings.published_with
     originals = load_grid(locate(reference, GRIDS, beside=GRIDS)).cells() if reference else []
     by_figure = {cell.published_as: cell for cell in originals}
 
     def unlike(cell: Cell) -> list[str]:
         original = by_figure.get(cell.published_as)
-        chains = [recipes(one.experiments[0], grid.name) for one in (cell, original) if original and one]
-        return differences(chains[0][-1], chains[1][-1]) if chains and all(chains) else []
+        if not original:
+            return []
+        ours = recipes(cell.experiments[0], grid.name)
+        theirs = recipes(original.experiments[0], grid.name)
+        return differences(ours[-1], theirs[-1]) if ours and theirs else []
 
     return unlike

@@ -1,4 +1,4 @@
-"""Fetching, tokenising and checking all that a stage or evaluation needs, before any rank starts."""
+"""Fetching, tokenising and checking what a stage or evaluation needs, before any rank starts."""
 
 import functools
 import logging
@@ -45,7 +45,7 @@ class PreparedModel:
 
 
 class Preparer:
-    """Looks at each model, task and stage once, however many experiments share it."""
+    """Prepares each model, task and stage once, however many experiments share it."""
 
     def __init__(self, runtime: Runtime, look_only: bool = False) -> None:
         """With `look_only`, what would be downloaded or tokenised raises NotPrepared instead."""
@@ -99,21 +99,26 @@ class Preparer:
         settings = {way: adaptation(way).settings(asked, common) for way in ways if asked}
         dev_rows = np.unique(data.store("dev").rows).tolist() if "dev" in held_out else None
         all_rows = self._with_training_rows(data, task, model)
+        by_name = {}
+        for one in evaluations:
+            own_settings = settings.get(one.adapt, {})
+            by_name[evaluation_name(one, data, common.precision, own_settings, dev_rows)] = one
         return TaskRequest(
             data=data,
             precision=common.precision,
             lengths=common.lengths(),
-            evaluations={
-                evaluation_name(one, data, common.precision, settings.get(one.adapt, {}), dev_rows): one
-                for one in evaluations
-            },
+            evaluations=by_name,
             settings=settings,
             zero_shot=self._leaks.is_zero_shot(all_rows, model.description.history),
             test_rows_in_training=self._leaks.test_rows_in_training(data, model.training_rows),
         )
 
     def _possible(
-        self, evaluations: Sequence[Evaluation], data: TaskData, model: PreparedModel, is_asked_for: bool
+        self,
+        evaluations: Sequence[Evaluation],
+        data: TaskData,
+        model: PreparedModel,
+        is_asked_for: bool,
     ) -> list[Evaluation]:
         possible = list(evaluations)
         if not data.only(*SCORED_SPLITS).splits:
@@ -121,32 +126,38 @@ class Preparer:
                 raise UserError(f"{data.name} has no dev or test split to evaluate on")
             return []
         if "train" not in data.splits and any(one.shots for one in possible):
-            self._warn(f"{data.name} has no train split to draw rows from, so it is evaluated at 0 shots only")
+            self._warn(
+                f"{data.name} has no train split to draw rows from, so it is evaluated at 0 shots "
+                "only"
+            )
             possible = [one for one in possible if not one.shots]
-        if not data.kind.choose_head(model.description.heads) and any(not one.shots for one in possible):
+        has_head = data.kind.choose_head(model.description.heads)
+        if not has_head and any(not one.shots for one in possible):
             first = self._first_with_head.setdefault(data.kind.head_name, data.name)
             self._warn(f"A model with no head for tasks like {first} gets no score at 0 shots")
             possible = [one for one in possible if one.shots]
         return possible
 
     def _with_training_rows(self, data: TaskData, task: Task, model: PreparedModel) -> TaskData:
-        """`data` with its training split too, if that is on disk. It is never downloaded for this."""
+        """Return `data` with its training split, if that needs no download."""
         if model.description.history:
             with suppress(UserError):
                 for source in task.sources("train"):
                     fetch(source, self._runtime, download=False)
                 splits = ("train", *SCORED_SPLITS)
-                return self._tokeniser.task_data(data.name, task, splits, model.pretrained, model.settings)
+                return self._tokeniser.task_data(
+                    data.name, task, splits, model.pretrained, model.settings
+                )
         return data
 
     def _prepared(self, recipe: Recipe) -> Stage:
         model = self._pretrained(recipe.model)
         parent = self.stage(recipe.parent) if recipe.parent else None
         _check_layers(recipe, model)
-        whole = {
-            name: self._task(recipe, name, ("train", "dev") if name in recipe.chosen_on else ("train",), model)
-            for name in recipe.trained_on
-        }
+        whole = {}
+        for name in recipe.trained_on:
+            splits = ("train", "dev") if name in recipe.chosen_on else ("train",)
+            whole[name] = self._task(recipe, name, splits, model)
         tests = self._tests_with_passages(recipe, model) if _has_passages(whole) else []
         data = {name: task.without_passages_of(tests) for name, task in whole.items()}
         check_kinds(recipe, {name: task.kind for name, task in data.items()})
@@ -169,7 +180,9 @@ class Preparer:
         name = released_name(self._runtime.out, stage, tests)
         return stage.model_copy(update={"name": name}) if name else stage
 
-    def _task(self, recipe: Recipe, name: str, splits: Sequence[str], model: Pretrained) -> TaskData:
+    def _task(
+        self, recipe: Recipe, name: str, splits: Sequence[str], model: Pretrained
+    ) -> TaskData:
         return self._tokeniser.task_data(name, recipe.tasks[name], splits, model, recipe)
 
     def _target(self, recipe: Recipe, model: Pretrained) -> TaskData | None:
@@ -183,7 +196,7 @@ class Preparer:
     def _tests_with_passages(self, recipe: Recipe, model: Pretrained) -> list[TaskData]:
         tests = []
         for name in sorted({*recipe.scored_on, *recipe.evaluated_on}):
-            with suppress(NotPrepared):  # a dry run takes a new test set to hold nothing more out
+            with suppress(NotPrepared):  # a dry run ignores test sets that are not prepared
                 tests.append(self._task(recipe, name, ("test",), model))
         return [test for test in tests if test.splits and _has_passages({test.name: test})]
 
@@ -191,16 +204,22 @@ class Preparer:
         if (source := recipe.task_source()) is None:
             return None
         model = self._pretrained(recipe.settings[source.setting]["model"] or recipe.model)
-        data = {name: self._task(recipe, name, ("train",), model) for name in recipe.settings["tasks"]}
-        return HelperModel(setting=source.setting, folder=model.folder, digest=model.digest, data=data)
+        data = {
+            name: self._task(recipe, name, ("train",), model) for name in recipe.settings["tasks"]
+        }
+        return HelperModel(
+            setting=source.setting, folder=model.folder, digest=model.digest, data=data
+        )
 
 
 def _describe_start(name: str, model: Pretrained) -> ModelDescription:
-    """A model that still lies in its stage's folder knows where its training rows are."""
+    """Describe a starting model, with its training data if it is still in its stage's folder."""
     description, place = model.description, model.folder.resolve()
     if description.base_model is None:
         base = Path(name).name if Path(name).is_absolute() else name.partition("@")[0]
-        description = description.model_copy(update={"base_model": base, "base_revision": model.revision})
+        description = description.model_copy(
+            update={"base_model": base, "base_revision": model.revision}
+        )
     folder = StageFolder(place.parent.parent, place.parent.name)
     if place == folder.model and folder.done and exists(folder.path / "stage.json"):
         known = folder.stage().describe()
@@ -227,11 +246,15 @@ def _check_sizes(stage: Stage) -> None:
     for name, task in stage.data.items():
         for split in task.splits:
             if not len(task.store(split)):
-                raise UserError(f"{name} has no {split} rows left: {reasons_text(task.left_out(split))}")
+                raise UserError(
+                    f"{name} has no {split} rows left: {reasons_text(task.left_out(split))}"
+                )
         sizes[name] = task.kind.class_sizes(stage.store(task, "train").classes)
     if recipe.few_shot_task:
         wanted = recipe.settings["examples_per_class"]
         for label, count in sizes[recipe.few_shot_task].items():
             if count < wanted:
-                raise UserError(f"examples_per_class is {wanted}, but {recipe.target} has {count} of {label}")
+                raise UserError(
+                    f"examples_per_class is {wanted}, but {recipe.target} has {count} of {label}"
+                )
     method_class(recipe.method).check_sizes(recipe.method_settings(), sizes)

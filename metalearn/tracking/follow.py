@@ -9,7 +9,7 @@ from metalearn.runs.folders import StageFolder
 
 
 class MetricsReader:
-    """Gives each step once and in order, though a resume cuts the file back and publishing moves it."""
+    """Reads each step once and in order, even if the file is truncated on resume or is moved."""
 
     def __init__(self, folder: StageFolder) -> None:
         self._folder, self.last_step = folder, 0

@@ -1,4 +1,7 @@
-"""Starting W&B runs. Each is kept by a process of its own that reads the disk, so it can never hold up training."""
+"""Starting W&B runs.
+
+A separate process uploads each run from the disk, so W&B can never hold up training.
+"""
 
 import logging
 import os
@@ -122,7 +125,7 @@ def log_summary(manifest: Manifest) -> None:
 
 
 def _run_id(out: Path, key: str, carry_on: bool) -> str:
-    """Random rather than the stage's name, because W&B never lets the id of a deleted run be used again."""
+    """Return a run's id. It is random, because W&B never reuses the id of a deleted run."""
     folder = out / "wandb" / key
     return (
         TrackedRun.load(folder).id
@@ -132,7 +135,7 @@ def _run_id(out: Path, key: str, carry_on: bool) -> str:
 
 
 def _config(work: Work) -> dict[str, Any]:
-    """Settings and names alone: no example's text, and no data file's path or address."""
+    """Return the run's W&B config, with no example's text and no data file's path or address."""
     assert work.stage
     recipe = work.stage.recipe
     facts = recipe_facts(recipe).model_dump()

@@ -1,4 +1,4 @@
-"""Copying what is on disk into a W&B run. Logging, resuming and syncing later are all this one copy."""
+"""Copying what is on disk into a W&B run. Live logging, resuming and syncing all use this."""
 
 import logging
 import os
@@ -31,7 +31,10 @@ _SECONDS_TO_CONNECT, _SECONDS_TO_UPLOAD = 15, 30
 
 @contextmanager
 def reaching_server() -> Iterator[bool]:
-    """Yields whether there is a login, without ever prompting. WANDB_MODE is meant for runs, and is hidden here."""
+    """Yield whether the user is logged in, without prompting.
+
+    WANDB_MODE is hidden meanwhile, because it is meant only for runs.
+    """
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     mode = os.environ.pop("WANDB_MODE", None)
     try:
@@ -96,7 +99,7 @@ class Upload:
     def online_if_possible(cls, run: TrackedRun) -> Self:
         try:
             if run.wandb["mode"] == "auto" and logged_in():
-                # The client would retry for as long as it may, which every stage on an offline node would wait out.
+                # Otherwise every stage on an offline node would wait while the client retries.
                 httpx2.head(wandb.setup().settings.base_url, timeout=5)
                 return cls(run, online=True)
         except (httpx2.HTTPError, wandb.Error) as error:
@@ -105,7 +108,7 @@ class Upload:
         return cls(run, online=False)
 
     def catch_up(self) -> bool:
-        """Log the steps that are new. Returns whether every stage has finished, and is now logged in full."""
+        """Log the new steps, and return whether every stage is finished and fully logged."""
         earlier_steps = 0
         for folder, reader in zip(self._folders, self._readers, strict=True):
             done, role = folder.done, folder.name.partition("-")[0]
@@ -130,7 +133,7 @@ class Upload:
         elif whole:
             self._log_scores()
         elif ending == "interrupted":
-            self._wandb.mark_preempting()  # a sweep then hands the trial out again
+            self._wandb.mark_preempting()  # a sweep then runs the trial again
         self._wandb.finish(exit_code=0 if whole else 1)
         if self._online and whole:
             self._run.synced.touch()

@@ -1,0 +1,1 @@
+"""The folder of runs: planning its stages and evaluations, running them, and reading them back."""
