@@ -54,8 +54,8 @@ def tiny(tmp_path_factory):
     """Gives the folder of a tiny model of any type."""
 
     @functools.cache
-    def folder(model_type="xlm-roberta"):
-        return write_model(tmp_path_factory.mktemp(model_type), model_type)
+    def folder(model_type="xlm-roberta", topics=False):
+        return write_model(tmp_path_factory.mktemp(model_type), model_type, topics=topics)
 
     return folder
 

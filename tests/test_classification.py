@@ -1,6 +1,7 @@
 """Tasks that own their labels: reading them, a head for each label set, and the export."""
 
 import csv
+import functools
 import json
 from pathlib import Path
 
@@ -25,6 +26,12 @@ from tests.reference import Reference, sample_rows
 from tests.tiny import SAMPLE
 
 TOPICS = ["animals", "food", "health", "sport", "weather"]
+
+
+@pytest.fixture
+def tiny(tiny):
+    """With the words of the topic sample too."""
+    return functools.partial(tiny, topics=True)
 
 
 def topic_rows(language, split):

@@ -1,5 +1,6 @@
 """Evaluations and chains: train once, and measure anywhere."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -23,6 +24,12 @@ from tests.tiny import SAMPLE
 
 TRAIN = OPTIMISER | {"tasks": ["topics-en"], "steps": 10}
 ASKED = {"tasks": ["topics-de", "topics-fa"], "shots": [0, 1, 3], "draws": 2}
+
+
+@pytest.fixture
+def tiny(tiny):
+    """With the words of the topic sample too."""
+    return functools.partial(tiny, topics=True)
 
 
 @pytest.fixture

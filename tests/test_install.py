@@ -29,13 +29,16 @@ def output(*command, **options):
     return done.stdout
 
 
+def not_in_a_clone(folder, names):
+    left_out = (".venv", ".git", "runs", "wandb", "dist") if Path(folder) == ROOT else ()
+    return [name for name in names if name in left_out or name.endswith(("_cache", "__pycache__"))]
+
+
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
     """The environments that a wheel and a git URL give."""
     folder = tmp_path_factory.mktemp("install")
-    source = shutil.copytree(
-        ROOT, folder / "source", ignore=shutil.ignore_patterns(".*", "runs", "wandb", "dist")
-    )
+    source = shutil.copytree(ROOT, folder / "source", ignore=not_in_a_clone)
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost"]
     for arguments in (["init"], ["add", "."], ["commit", "--message=test"]):
         output(*git, *arguments)

@@ -222,13 +222,15 @@ def test_qa_beside_nli_matches_plain_torch(base, tiny, seen, method, model_type)
 
 def test_qa_as_the_target_learns_and_its_export_answers_alike_everywhere(base):
     base |= {"target": "qa-fa", "train": {"tasks": ["nli-en"], "steps": 1}}
-    _, untrained = metalearn.run(base | {"finetune": {"steps": 0}})["stages"]
     before, after = metalearn.run(base | {"finetune": {"steps": 60, "lr": 2e-2, "eval_every": 60}})[
         "stages"
     ]
     assert after["scores"]["qa-fa"]["dev"]["n"] == 40
-    assert after["dev_score"] == after["scores"]["qa-fa"]["dev"]["f1"] > untrained["dev_score"] + 10
-    assert "qa-fa" not in before["scores"], "a head that was never trained gives no figure"
+    assert (
+        after["dev_score"]
+        == after["scores"]["qa-fa"]["dev"]["f1"]
+        > before["scores"]["qa-fa"]["dev"]["f1"] + 10
+    )
 
     folder, dev = Path(after["dir"]), SAMPLE / "fa.qa-dev.jsonl"
     stored = [record["prediction"] for record in json_lines(folder / "predictions/qa-fa.dev.jsonl")]

@@ -16,9 +16,10 @@ SIZES = {
 }
 
 
-def write_model(folder, model_type="xlm-roberta", files="*.tsv"):
+def write_model(folder, model_type="xlm-roberta", files="*.tsv", topics=False):
     splitter = pre_tokenizers.Whitespace()
-    text = " ".join(path.read_text(encoding="utf-8") for path in SAMPLE.glob(files)) + " کجاست ؟"
+    paths = [path for path in SAMPLE.glob(files) if topics or "topics" not in path.name]
+    text = " ".join(path.read_text(encoding="utf-8") for path in paths) + " کجاست ؟"
     words = sorted({word for word, _ in splitter.pre_tokenize_str(text)})
     vocabulary = ["<s>", "<pad>", "</s>", "<unk>", *words, *(f"unused{n}" for n in range(40))]
     backend = Tokenizer(

@@ -52,7 +52,9 @@ def clean(
     if agreed:
         with launch_lease(out):
             # A grid may have been launched while we waited for the answer.
-            for item in (item for item in _unneeded(out) if item in shown):
+            if _unneeded(out) != shown:
+                raise UserError(f"{out} has changed since, so nothing was removed. Try again")
+            for item in shown:
                 remove_item(out, item)
     text = "Removed." if agreed else "Nothing was removed. With --yes, it would be."
     emit({"removed": agreed, "bytes": total, "items": rows}, text, as_json)

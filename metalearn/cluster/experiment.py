@@ -24,6 +24,7 @@ from metalearn.errors import Interrupted, UserError
 from metalearn.runs.execute import Work
 from metalearn.runs.folders import StageFolder, finished_evaluations
 from metalearn.runs.job_tree import JobTree
+from metalearn.runs.locks import launch_lease
 from metalearn.runs.manifest import Manifest
 from metalearn.runs.plan import Plan, PlannedExperiment, cell_record
 from metalearn.runs.prepare import Preparer
@@ -83,7 +84,8 @@ def run_here(experiment: Experiment, name: str) -> dict[str, Any]:
         if experiment.evaluate and not in_sweep():
             cell = cell_record(Cell({"row": name}, [experiment]), [planned])
             manifest = plan.manifest(_record_name(plan.out, name), [cell], runtime)
-            manifest.save()
+            with launch_lease(plan.out):
+                manifest.save()
         for stage in plan.stages:
             StageFolder(plan.out, stage).tidy_after_a_kill()
         before, work = _Before.of(plan, planned, manifest), []
@@ -105,8 +107,9 @@ def run_here(experiment: Experiment, name: str) -> dict[str, Any]:
 
 
 def _record_name(out: Path, name: str) -> str:
-    """The experiment's name, unless a grid of several cells has been launched under it."""
-    is_taken = Manifest.is_launched(out, name) and len(Manifest.load(out, name).cells) > 1
+    """The experiment's name, unless a grid with other cells or seeds has that name."""
+    cells = Manifest.load(out, name).cells if Manifest.is_launched(out, name) else []
+    is_taken = any(cell.labels != {"row": name} or len(cell.models) > 1 for cell in cells)
     return f"{name}-run" if is_taken else name
 
 
@@ -152,10 +155,10 @@ def _wait(jobs: JobTree, ours: list[str]) -> dict[str, Status]:
     with stop_requests() as stop:
         statuses = survey(jobs)
         while any(status.live for status in statuses.values()):
-            for _ in range(2 * _SECONDS_BETWEEN_SQUEUES):
+            for _ in range(_SECONDS_BETWEEN_SQUEUES):
+                time.sleep(1)
                 if stop or not jobs.to_run():
                     break
-                time.sleep(0.5)
             if stop:
                 cancel({name: statuses[name] for name in ours})
                 raise Interrupted("The jobs were cancelled")

@@ -2,9 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -17,8 +16,7 @@ Pools = list[np.ndarray]
 """A task's examples, as one array for each label."""
 
 
-@dataclass(frozen=True)
-class SourceInputs:
+class SourceInputs(NamedTuple):
     """What a task source is given."""
 
     corpus: Corpus
@@ -31,7 +29,7 @@ class SourceInputs:
     """The stage's own folder, for a description of the tasks."""
     seed: int
     precision: str
-    world: "World"  # noqa: UP037 (a dataclass would resolve the lazy name, and load torch)
+    world: "World"  # noqa: UP037 (unquoted, it would resolve the lazy name and load torch)
     stop: StopRequest
 
 

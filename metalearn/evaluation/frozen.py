@@ -39,9 +39,18 @@ class FrozenModel:
     """Runs a model's folder over token stores, on all the ranks of `world`."""
 
     def __init__(
-        self, folder: Path, world: World, precision: str, kernels: Kernels = "packed"
+        self,
+        folder: Path,
+        world: World,
+        precision: str,
+        kernels: Kernels = "packed",
+        new_head: Head | None = None,
     ) -> None:
+        """A `new_head` is added with random weights, which are the same every time."""
         self.folder, self.description = folder, read_description(folder)
+        if new_head:
+            added = {"heads": [*self.description.heads, new_head]}
+            self.description = self.description.model_copy(update=added)
         heads = self.description.heads
         network = Network(load_model(folder, heads), heads)
         network.backbone.kernels = kernels

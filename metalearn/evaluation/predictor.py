@@ -3,7 +3,7 @@
 import copy
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -110,7 +110,9 @@ class Predictor:
     def _store(self, examples: Sequence[Example], language: str | None = None) -> TokenStore:
         lengths = self._model.description.lengths
         if lengths is None:
-            longest = min(self._tokenizer.model_max_length, self._pretrained.max_length or 512)
+            longest = min(
+                self._tokenizer.model_max_length, max(self._pretrained.max_length or 0, 0) or 512
+            )
             lengths = Lengths.model_validate({self.kind.length_setting: longest})
         return TokenStore.in_memory(self.kind.encode(examples, self._tokenizer, lengths, language))
 
@@ -156,7 +158,7 @@ def _kind_with_labels(labels: Sequence[str]) -> TaskKind:
 def _kind_of_support(support: Source, reading: dict[str, Any]) -> TaskKind:
     if isinstance(support, str | Path):
         return task_for_file(Path(support), reading)[1]
-    items = [item for item in support if isinstance(item, Sequence) and len(item) > 1]
+    items = [list(item) for item in support if isinstance(item, Sized) and len(item) > 1]
     labels = {plain(item[-1]): str(item[-1]) for item in items}
     if all(len(item) == 3 for item in items) and labels.keys() <= LABEL_OF.keys():
         two = any(LABEL_OF[label] == "not_entailment" for label in labels)
@@ -166,14 +168,9 @@ def _kind_of_support(support: Source, reading: dict[str, Any]) -> TaskKind:
 
 def _from_item(item: str | Sequence[str], kind: TaskKind, with_gold: bool) -> Example:
     takes_one_text = isinstance(kind, Classification) and not isinstance(kind, NLI)
-    if isinstance(item, str):
-        parts = [item]
-    elif isinstance(item, Sequence):
-        parts = list(item)
-    else:
-        parts = []
+    parts = list(item) if isinstance(item, Iterable) and not isinstance(item, str) else [item]
     texts = (parts[:-1] if with_gold else parts)[:2]
-    if len(texts) < (1 if takes_one_text else 2):
+    if len(texts) < (1 if takes_one_text else 2) or not all(isinstance(x, str) for x in texts):
         expected = "one or two texts" if takes_one_text else "two texts"
         if with_gold:
             expected += " and a label"

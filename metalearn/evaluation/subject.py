@@ -41,13 +41,17 @@ class Subject:
         return self._encodings[key]
 
     def predictions(self, data: TaskData, split: str, precision: str) -> Predictions:
-        """Predict a split with the model's own head."""
+        """Predict a split with the model's own head or, if it has none, with a random one."""
         key, store = self._look_up(data, split, precision)
         kind = data.kind
         if key not in self._predictions:
-            encoding = self.encoding(data, split, precision) if kind.head == "classifier" else None
-            outputs = self.frozen(precision).outputs(store, kind, encoding)
-            self._predictions[key] = kind.decode(outputs, store)
+            model, encoding = self.frozen(precision), None
+            if not kind.choose_head(model.description.heads):
+                kernels = self.runtime.kernels
+                model = FrozenModel(self.folder, self.world, precision, kernels, kind.own_head)
+            elif kind.head == "classifier":
+                encoding = self.encoding(data, split, precision)
+            self._predictions[key] = kind.decode(model.outputs(store, kind, encoding), store)
         return self._predictions[key]
 
     def _look_up(self, data: TaskData, split: str, precision: str) -> tuple[str, TokenStore]:

@@ -59,7 +59,10 @@ class ShotTable:
 
     def gain(self, baseline: ShotTable, shots: int) -> Spread | None:
         """Return the gain over `baseline`, paired by draw because both saw the same rows."""
-        if self.tasks_at(shots) != baseline.tasks_at(shots):
+        scored = [
+            {(task, one.splits[task]) for task in one.tasks_at(shots)} for one in (self, baseline)
+        ]
+        if scored[0] != scored[1]:
             return None
         ours, theirs = self.mean_by_draw(shots), baseline.mean_by_draw(shots)
         return Spread.of([ours[draw] - theirs[draw] for draw in ours if draw in theirs])

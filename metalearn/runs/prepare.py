@@ -131,12 +131,17 @@ class Preparer:
                 "only"
             )
             possible = [one for one in possible if not one.shots]
-        has_head = data.kind.choose_head(model.description.heads)
-        if not has_head and any(not one.shots for one in possible):
-            first = self._first_with_head.setdefault(data.kind.head_name, data.name)
-            self._warn(f"A model with no head for tasks like {first} gets no score at 0 shots")
-            possible = [one for one in possible if one.shots]
-        return possible
+        if data.kind.choose_head(model.description.heads) or all(one.shots for one in possible):
+            return possible
+        like = self._first_with_head.setdefault(data.kind.head_name, data.name)
+        # The paper's tables have such cells, as their level of chance.
+        if model.stage and not is_asked_for and not data.labels:
+            self._warn(
+                f"A stage with no trained head for tasks like {like} is scored with a random one"
+            )
+            return possible
+        self._warn(f"A model with no head for tasks like {like} gets no score at 0 shots")
+        return [one for one in possible if one.shots]
 
     def _with_training_rows(self, data: TaskData, task: Task, model: PreparedModel) -> TaskData:
         """Return `data` with its training split, if that needs no download."""
@@ -177,8 +182,8 @@ class Preparer:
             target_data=target,
         )
         _check_sizes(stage)
-        name = released_name(self._runtime.out, stage, tests)
-        return stage.model_copy(update={"name": name}) if name else stage
+        earlier_name = released_name(self._runtime.out, stage, tests)
+        return stage.model_copy(update={"name": earlier_name}) if earlier_name else stage
 
     def _task(
         self, recipe: Recipe, name: str, splits: Sequence[str], model: Pretrained

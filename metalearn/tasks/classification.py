@@ -249,7 +249,9 @@ def plain(label: Any) -> str:
 
 def _as_written(label: Any) -> str:
     # pandas and spreadsheets save a column of integers as floats, if it has a gap.
-    return "" if label is None else str(label).strip().removesuffix(".0")
+    text = "" if label is None else str(label).strip()
+    whole = text.removesuffix(".0")
+    return whole if whole.removeprefix("-").isdecimal() else text
 
 
 def _declared_labels(table: TableReader, options: ReadOptions) -> dict[str, str | None]:

@@ -6,6 +6,7 @@ its name today, so that a launch finds it. Each write is a rename and can be rep
 migration is safe to kill, and to run twice at once.
 """
 
+import errno
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,9 @@ def migrate(out: Path) -> None:
         for path in matching(out / "grids", "*/grid.json"):
             if (record := _read_if_there(path)).get("format") == 1:
                 migrate_grid(path, record)
-    except PermissionError as error:
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise
         raise UserError(
             f"{out} was written by an earlier metalearn, and cannot be upgraded without the right "
             f"to write there ({error}). Have its owner run `metalearn list` on it, or copy it"
