@@ -49,7 +49,7 @@ def read(tmp_path, name, text, **settings):
 @pytest.mark.parametrize(
     ("name", "text", "settings"),
     [
-        ("a.csv", 'text,label\n"a, b",Yes\nc,no\nd,YES\ne,\nf,Yes\n', {}),
+        ("a.csv", 'text,label\n"a, b",Yes\nc,no\nd,ＹＥＳ\ne,\nf,Yes\n', {}),
         ("a.tsv", "id\tcategory\tsentence\n1\tYes\ta, b\n2\tno\tc\n3\tYes\td\n4\tYes\tf\n", {}),
         (
             "a.csv",
@@ -101,6 +101,7 @@ def test_pairs_with_other_labels_than_nlis_are_classification(tmp_path):
             {"labels": ["yes", "no"]},
             "line 3: unknown label 'yess', did you mean 'yes'",
         ),
+        ("text\tlabel\na\tyes\nb\tyes.\n", {}, "has the labels 'yes' and 'yes.'"),
         ('{"text": "a", "label": ["x", "y"]}\n', {}, "line 1: a row must have one label"),
     ],
 )

@@ -55,13 +55,14 @@ def kind_of_file(path: Path, task: Task) -> str:
         for kind, keys in _KEYS_OF_KINDS.items():
             if re.search(rf'(?<!\\)"({keys})"\s*:', top):
                 return kind
+    has_pairs = not task.columns.keys() & set(Classification.text_fields)
     try:
         examples = Classification().read(path, task, task.language, with_gold=False)
         has_pairs = any(one.second for one in itertools.islice(examples, _ROWS_TO_LOOK_AT))
         names = Classification().label_names([(path, task)], task.language)
         labels = set(map(plain, itertools.islice(names, _ROWS_TO_LOOK_AT)))
-    except UserError:
-        return "classification" if task.columns.keys() & set(Classification.text_fields) else "nli"
+    except UserError:  # the likelier kind's reader then says what is wrong
+        return "nli" if has_pairs else "classification"
     # Pairs with integers are most often NLI whose labels have yet to be named.
     numbered = all(label.removeprefix("-").isdecimal() for label in labels)
     if "entailment" in labels or (has_pairs and (numbered or labels & LABEL_OF.keys())):

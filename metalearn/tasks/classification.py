@@ -3,6 +3,7 @@
 import functools
 import itertools
 import statistics
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -103,6 +104,13 @@ class Classification(TaskKind):
                     f"{files[0][0]} has over {_MOST_LABELS:,} different labels. "
                     "If another column holds them, name it with `columns: {label: NAME}`"
                 )
+        for label in spellings:
+            bare = label.rstrip(".,;:")
+            if bare != label and bare in spellings and not files[0][1].labels:
+                raise UserError(
+                    f"{files[0][0]} has the labels '{bare}' and '{label}'. "
+                    "Correct one or, if they do differ, list all the labels in `labels`"
+                )
         if spellings.keys() == set(NLI_LABELS):
             return NLI_LABELS
         return tuple(spellings[label].most_common(1)[0][0] for label in sorted(spellings))
@@ -112,7 +120,7 @@ class Classification(TaskKind):
         for path, options in files:
             table = self._table(path, options, with_gold=True)
             if declared := _declared_labels(table, options):
-                yield from filter(None, declared.values())
+                yield from map(_as_written, filter(None, declared.values()))
             else:
                 rows = self._rows(table, options, language, with_gold=True)
                 yield from (row.label for row in rows if row.label is not None)
@@ -249,7 +257,7 @@ def plain(label: Any) -> str:
 
 def _as_written(label: Any) -> str:
     # pandas and spreadsheets save a column of integers as floats, if it has a gap.
-    text = "" if label is None else str(label).strip()
+    text = "" if label is None else unicodedata.normalize("NFKC", str(label)).strip()
     whole = text.removesuffix(".0")
     return whole if whole.removeprefix("-").isdecimal() else text
 
