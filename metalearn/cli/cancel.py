@@ -1,13 +1,12 @@
 """`metalearn cancel`."""
 
-from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from metalearn.cli.common import Cluster, Json, Launched, emit, name_and_settings
 lazy from metalearn import api
-lazy from metalearn.cluster import status
+lazy from metalearn.cluster.claims import cancel_grid
 
 
 def cancel(
@@ -19,14 +18,9 @@ def cancel(
     cluster: Cluster = None,
     as_json: Json = False,
 ) -> None:
-    """Stop a grid's queued and running jobs. The next launch carries on."""
-    manifest = api.find_launched(*name_and_settings(arguments), cluster)
-    # Earlier launches with other settings may have jobs that the grid's record has since dropped.
-    dropped = status.submitted_by(manifest.out, manifest.name) - manifest.jobs.parents.keys()
-    jobs = replace(manifest.jobs, stages=dict.fromkeys(dropped) | manifest.parents)
-    chosen, parents = {}, jobs.parents
-    for name, found in status.survey(jobs).items():
-        if stage is None or stage in name or parents[name] in chosen:
-            chosen[name] = found
-    cancelled = status.cancel(chosen)
-    emit({"cancelled": cancelled}, f"Cancelled {len(cancelled)} job(s).", as_json)
+    """Stop a grid's jobs, but for those that another grid waits for. The next launch carries on."""
+    done = cancel_grid(api.find_launched(*name_and_settings(arguments), cluster), stage)
+    lines = [f"Cancelled {len(done.cancelled)} job(s)."]
+    for name, grids in done.kept.items():
+        lines.append(f"{name} goes on for {', '.join(grids)}. To stop it, cancel there too.")
+    emit(vars(done), "\n".join(lines), as_json)

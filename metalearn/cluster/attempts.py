@@ -58,6 +58,17 @@ class Attempt:
     def cancelled(self) -> Path:
         return self.folder / "cancelled"
 
+    def claim(self, grid: str) -> None:
+        """Note that a grid waits for this attempt, whichever grid submitted it."""
+        (self.folder / f"{grid}.claim").touch()
+
+    def withdraw_claim(self, grid: str) -> None:
+        (self.folder / f"{grid}.claim").unlink(missing_ok=True)
+
+    def claims(self) -> set[str]:
+        """The grids that wait for this attempt."""
+        return {path.name.removesuffix(".claim") for path in matching(self.folder, "*.claim")}
+
     def cause_file(self, rank: int) -> Path:
         return self.folder / f"rank-{rank}.cause"
 

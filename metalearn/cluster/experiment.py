@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from metalearn.cluster.claims import withdraw
 from metalearn.cluster.gather import gather
 from metalearn.cluster.job import Action, Job
 from metalearn.cluster.launch import Launch
 from metalearn.cluster.machine import jobs_at_once
 from metalearn.cluster.pool import run_on_local_ranks
-from metalearn.cluster.status import Status, cancel, survey
+from metalearn.cluster.status import Status, survey
 from metalearn.config.grid import Cell, Grid
 from metalearn.config.profile import Profile
 from metalearn.config.settings import Experiment, Runtime
@@ -146,12 +147,12 @@ def _submit(experiment: Experiment, name: str, profile: Profile, wait: bool) -> 
     before = _Before.of(plan, plan.add(experiment, name))
     launch = Launch(Grid(name, experiment.model_dump(mode="json"), Path.cwd(), {}, None), profile)
     launch.go()
-    statuses = _wait(launch.tree, launch.started) if wait else survey(launch.tree)
+    statuses = _wait(launch.tree, launch.grid.name) if wait else survey(launch.tree)
     return _results(experiment, before, statuses)
 
 
-def _wait(jobs: JobTree, ours: list[str]) -> dict[str, Status]:
-    """Block until the jobs have ended. A signal cancels those that this launch submitted."""
+def _wait(jobs: JobTree, grid: str) -> dict[str, Status]:
+    """Block until the jobs have ended. A signal cancels those that no other grid waits for."""
     with stop_requests() as stop:
         statuses = survey(jobs)
         while any(status.live for status in statuses.values()):
@@ -160,7 +161,7 @@ def _wait(jobs: JobTree, ours: list[str]) -> dict[str, Status]:
                 if stop or not jobs.to_run():
                     break
             if stop:
-                cancel({name: statuses[name] for name in ours})
+                withdraw(jobs.out, grid, statuses)
                 raise Interrupted("The jobs were cancelled")
             statuses = survey(jobs)
     for name, status in statuses.items():

@@ -83,7 +83,7 @@ class Launch:
                 if self.profile:
                     self._slurm.submit_arrays(self._arrays(), self._live_jobs(), self._attempt)
                     return
-                local_jobs = self._claim(until_done)
+                local_jobs = self._take_local_jobs(until_done)
             if local_jobs:
                 LocalRunner(out, local_jobs, self._at_once).run(lambda: gather(self.manifest))
         if self.started and is_settled(self.manifest):
@@ -101,7 +101,7 @@ class Launch:
 
     def _site_array_limit(self) -> int:
         try:
-            return scheduler.array_limit()
+            return scheduler.array_limit(wait=not self.dry_run)
         except UserError:
             if self.dry_run:
                 return scheduler.DEFAULT_ARRAY_LIMIT
@@ -144,6 +144,11 @@ class Launch:
             # A stage that is trained again may get other weights, which have no evaluations yet.
             to_evaluate = wanted - model.with_stage if model.name in self.to_run else missing
             new |= _batches(model, to_evaluate)
+        # Another grid may have submitted the very same batch.
+        for job, status in survey(JobTree(out, {}, batches=new)).items():
+            if status.live and new[job].model not in self.to_run:
+                under_way[job], statuses[job] = new.pop(job), status
+                self.evaluations_to_run -= len(under_way[job].evaluations)
         self.batches_to_run = list(new)
         self.manifest = self.manifest.model_copy(update={"batches": under_way | new})
         ours = {job: batch for job, batch in under_way.items() if batch.model in self.plan.wanted}
@@ -171,6 +176,9 @@ class Launch:
             StageFolder(out, stage).tidy_after_a_kill()
         gather(self.manifest)
         cancel(self._doomed)
+        for status in self.statuses.values():
+            if status.live and status.attempt:
+                status.attempt.claim(name)
 
     def _model_of(self, job: str) -> PlannedModel:
         batch = self.tree.batches.get(job)
@@ -200,10 +208,11 @@ class Launch:
         attempt, work = Attempt.new(self.plan.out, name), self._work(name)
         job = Job(runtime=self._model_of(name).runtime, work=[work], group=self.grid.name)
         attempt.job.write_text(job.model_dump_json(), encoding="utf-8")
+        attempt.claim(self.grid.name)
         evaluations = work.evaluations if work.stage else []
         return attempt, Submission(grid=self.grid.name, evaluations=evaluations)
 
-    def _claim(self, until_done: ExitStack) -> dict[str, LocalJob]:
+    def _take_local_jobs(self, until_done: ExitStack) -> dict[str, LocalJob]:
         launcher = uuid.uuid4().hex[:12]
         lock = Lock(launcher_lock(self.plan.out, launcher))
         lock.try_to_take()  # its name is new, so nobody has it

@@ -1,16 +1,38 @@
 """Wrappers around SLURM's commands. None needs `sacct`, which many sites lack."""
 
+import logging
 import os
 import re
 import subprocess
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 
 from metalearn.errors import UserError
 
+log = logging.getLogger(__name__)
+
 DEFAULT_ARRAY_LIMIT = 1001
+PATIENCE_SECONDS = 600
+"""How long an outage of the controller is waited out, where someone is waiting for the answer."""
+
+_LONGEST_PAUSE_SECONDS = 15
+# What SLURM's commands say when the controller is down, restarting or overloaded.
+_OUTAGE = re.compile(
+    r"unable to contact slurm controller|socket timed out|zero bytes were transmitted"
+    r"|connection (refused|reset|timed out|failure)|communication \w+ failure|standby mode"
+    r"|temporarily (unavailable|unable|disabled)|try again|transport endpoint|broken pipe"
+    r"|unexpected (missing socket|message received)|insane message length|message \w+ failure"
+    r"|protocol authentication error|rate limit",
+    re.IGNORECASE,
+)
 
 
-def command(*arguments: str, input: str | None = None) -> str:
+class Unanswered(UserError):
+    """The controller gave no answer. It may have carried out the request all the same."""
+
+
+def ask_once(*arguments: str, input: str | None = None) -> str:
+    """Run one of SLURM's commands, and return what it prints."""
     # A user's SQUEUE_PARTITION or SCANCEL_INTERACTIVE would change the answer.
     environment = {
         key: value
@@ -26,10 +48,31 @@ def command(*arguments: str, input: str | None = None) -> str:
             f"{arguments[0]} is not on PATH. Run this on a login node of the cluster"
         ) from None
     except subprocess.TimeoutExpired:
-        raise UserError(f"{arguments[0]} gave no answer in two minutes") from None
+        raise Unanswered(f"{arguments[0]} gave no answer in two minutes") from None
     if done.returncode:
-        raise UserError(f"{arguments[0]} failed: {' '.join(done.stderr.split())}")
+        failure = Unanswered if _OUTAGE.search(done.stderr) else UserError
+        raise failure(f"{arguments[0]} failed: {' '.join(done.stderr.split())}")
     return done.stdout
+
+
+def outwait[T](ask: Callable[[], T]) -> T:
+    """Call `ask` until the controller answers, or has been away for `PATIENCE_SECONDS`."""
+    deadline, pause = time.monotonic() + PATIENCE_SECONDS, 1
+    while True:
+        try:
+            return ask()
+        except Unanswered as error:
+            if time.monotonic() > deadline:
+                raise
+            if pause == 1:
+                log.warning("%s. Waiting for SLURM's controller", error)
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+def command(*arguments: str, input: str | None = None) -> str:
+    """Run a command that is safe to repeat, waiting out any outage."""
+    return outwait(lambda: ask_once(*arguments, input=input))
 
 
 def live_jobs() -> dict[str, tuple[str, str]]:
@@ -43,10 +86,9 @@ def live_jobs() -> dict[str, tuple[str, str]]:
     }
 
 
-def array_limit() -> int:
-    limits = re.findall(
-        r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", command("scontrol", "show", "config")
-    )
+def array_limit(wait: bool = True) -> int:
+    config = (command if wait else ask_once)("scontrol", "show", "config")
+    limits = re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", config)
     return max(1, min(map(int, limits), default=DEFAULT_ARRAY_LIMIT))
 
 
