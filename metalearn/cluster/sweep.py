@@ -39,7 +39,7 @@ class Sweep:
         self.name, self.document = path.stem, read_document(path)
         match self.document.get("command"):
             case ["metalearn", "run", config, *own, "${args}"]:
-                self._config = locate(config, EXPERIMENTS, beside=path.parent)
+                self._config = locate(str(config), EXPERIMENTS, beside=path.parent)
             case _:
                 raise UserError(
                     f"{path}: `command` must be [metalearn, run, CONFIG, any NAME=VALUE, "
@@ -57,7 +57,10 @@ class Sweep:
         self._fixed = merge(self._fixed, resolve(parse_overrides(overrides), Path.cwd()))
         self.experiment = load_experiment(self._config, self._fixed)
         places = self.experiment.model_dump(mode="json", include={"out", "cache", "data_dir"})
-        settings = [f"{key}={json.dumps(value)}" for key, value in (self._fixed | places).items()]
+        settings = [
+            f"{key}={json.dumps(value, ensure_ascii=False)}"
+            for key, value in (self._fixed | places).items()
+        ]
         self.document["command"] = [
             sys.executable,
             "-m",

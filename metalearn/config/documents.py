@@ -7,8 +7,9 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
 
+from metalearn.config.yaml_text import parse_yaml
 from metalearn.errors import UserError, suggestion
 from metalearn.paths import is_dir, is_file, matching
 
@@ -36,18 +37,6 @@ def locate(name: str | Path, *built_ins: Path, beside: Path = Path()) -> Path:
     raise UserError(
         f"'{name}' is neither a file nor a built-in name; {suggestion(str(name), known)}"
     )
-
-
-def parse_yaml(text: str | bytes, origin: str) -> Any:
-    # The pure parser is YAML 1.2, where 1e-5 is a number and `no` is Norwegian.
-    try:
-        return YAML(typ="safe", pure=True).load(text)
-    except RecursionError:
-        raise UserError(f"{origin}: nested hundreds of levels deep") from None
-    except YAMLError as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
-        where = f", line {mark.line + 1}" if mark else ""
-        raise UserError(f"{origin}{where}: {problem or error}") from None
 
 
 def read_document(path: Path) -> Document:

@@ -97,7 +97,10 @@ def _sources_document(path: Path) -> Document:
 
 
 def _absolute(path: str | Path, folder: Path) -> str:
-    return str(folder.absolute() / Path(path).expanduser())
+    try:
+        return str(folder.absolute() / Path(path).expanduser())
+    except RuntimeError:
+        raise UserError(f"{path} is in no user's home. If it is a name, write ./{path}") from None
 
 
 def _anchor_models(settings: Any, folder: Path) -> Any:

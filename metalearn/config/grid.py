@@ -4,12 +4,13 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from metalearn.config.documents import EXPERIMENTS, GRIDS, Document, locate, read_document, validate
 from metalearn.config.experiment import resolve
+from metalearn.config.labels import Axis, Choice, value_label
 from metalearn.config.overrides import merge
 from metalearn.config.profile import Profile, site_settings
 from metalearn.config.settings import Experiment, Settings
@@ -88,6 +89,10 @@ class Cell:
     citation: str | None = None
     baseline: str | None = None
     """The name of the cell that it is compared with."""
+    written: dict[str, str] = field(default_factory=dict)
+    """The labels that the file gives it, before any override."""
+    plain: dict[str, str] = field(default_factory=dict)
+    """Its labels, without their remarks on overrides."""
 
     @property
     def name(self) -> str:
@@ -96,7 +101,7 @@ class Cell:
     @property
     def published_as(self) -> tuple[str | None, float | None, str | None]:
         """Equal for the cells of two grids that stand for the same published figure."""
-        return self.citation, self.published, self.labels.get("finetune")
+        return self.citation, self.published, self.written.get("finetune")
 
 
 def cell_name(labels: Mapping[str, str]) -> str:
@@ -115,7 +120,9 @@ class Grid:
         profile: Profile | None,
     ):
         self.name, self._folder = name, folder
-        own, last = _take_grid_settings(document), resolve(overrides, Path.cwd())
+        own, overrides = _take_grid_settings(document), dict(overrides)
+        own = merge(own, _take_dotted_axes(overrides, own.get("axes")))
+        last = resolve(overrides, Path.cwd())
         own = merge(own, _take_grid_settings(last))
         self.settings = validate(GridSettings, own, name)
         self._base, self._last = resolve(document, folder), merge(site_settings(profile), last)
@@ -132,66 +139,94 @@ class Grid:
             raise UserError(
                 f"{self.name} has {count:,} experiments, and the limit is {MAX_EXPERIMENTS:,}"
             )
+        choices = [Choice(row.name, resolve(row.settings, self._folder)) for row, _ in rows]
+        row_axis = Axis("row", choices, self._base, is_named=True)
         cells = [
-            cell for row, labels in rows for cell in self._cells_of(row, labels, seeds or [{}])
+            cell
+            for (row, labels), choice in zip(rows, choices, strict=True)
+            for cell in self._cells_of(row, (row_axis, choice), bool(labels), seeds or [{}])
         ]
-        return [replace(cell, baseline=self._baseline_of(cell, cells)) for cell in cells]
+        compared = [replace(cell, baseline=self._baseline_of(cell, cells)) for cell in cells]
+        return _without_repeats(compared)
 
     def _baseline_of(self, cell: Cell, cells: list[Cell]) -> str | None:
         """Return the name of the baseline cell that shares the most labels with `cell`."""
         if cell.baseline is None:
             return None
-        named = [other for other in cells if cell.baseline in (other.name, other.labels.get("row"))]
+        named = [
+            other
+            for other in cells
+            if cell.baseline in (other.name, cell_name(other.written), other.written.get("row"))
+        ]
         if not named:
             advice = suggestion(cell.baseline, (other.name for other in cells))
             raise UserError(
                 f"{self.name}: the baseline '{cell.baseline}' is no row or cell; {advice}"
             )
-        nearest = max(named, key=lambda other: len(other.labels.items() & cell.labels.items()))
-        return None if nearest is cell else nearest.name
+        nearest = max(named, key=lambda other: len(other.plain.items() & cell.plain.items()))
+        return None if nearest.name == cell.name else nearest.name
 
     def _cells_of(
-        self, row: Row, row_label: dict[str, str], seeds: list[Document]
+        self, row: Row, as_choice: tuple[Axis, Choice], has_label: bool, seeds: list[Document]
     ) -> Iterator[Cell]:
-        axes = dict(row.axes)
-        seeds = [{"seed": seed} for seed in axes.pop("seed", [])] or seeds
-        combinations = list(
-            itertools.product(*(self._choices(axis, values) for axis, values in axes.items()))
-        )
+        given, row_settings = dict(row.axes), as_choice[1].settings
+        seeds = [{"seed": seed} for seed in given.pop("seed", [])] or seeds
+        base = merge(self._base, row_settings)
+        axes = [self._axis(name, values, base) for name, values in given.items()]
+        combinations = list(itertools.product(*(axis.choices for axis in axes)))
         figures = [(figure, place) for place, listed in row.published.items() for figure in listed]
         if figures and len(figures) != len(combinations):
             raise UserError(
                 f"{self.name}: row {row.name} has {len(combinations)} cells and {len(figures)} "
                 "figures"
             )
+        if "seed" in self._last:
+            seeds = seeds[:1]  # they would all be the same experiment
         for index, chosen in enumerate(combinations):
-            figure, place = figures[index] if figures else (None, None)
-            labels = row_label | {
-                axis: label for axis, (label, _) in zip(axes, chosen, strict=True)
-            }
-            layers = [resolve(row.settings, self._folder), *(settings for _, settings in chosen)]
-            documents = [self._combine([*layers, seed]) for seed in seeds]
+            layers = [row_settings, *(choice.settings for choice in chosen)]
+            documents = [self._combine([*layers, seed], self._last) for seed in seeds]
             has_work = any(
                 documents[0].get(key) is not None for key in (*STAGE_SECTIONS, "evaluate")
             )
-            if has_work or len(combinations) == 1:
-                origin = f"{self.name}, cell {cell_name(labels)}"
-                experiments = [validate(Experiment, document, origin) for document in documents]
-                yield Cell(
-                    labels, experiments, figure, place, row.baseline or self.settings.baseline
-                )
+            if not has_work and len(combinations) > 1:
+                continue
+            labelled = list(zip(axes, chosen, strict=True))
+            if has_label:
+                labelled.insert(0, as_choice)
+            cell = self._labelled(labelled, self._combine([*layers, seeds[0]], {}), documents[0])
+            # A published figure belongs to the axes' values as the file has them.
+            is_published = figures and cell.plain == cell.written
+            figure, place = figures[index] if is_published else (None, None)
+            origin = f"{self.name}, cell {cell.name}"
+            yield replace(
+                cell,
+                experiments=[validate(Experiment, document, origin) for document in documents],
+                published=figure,
+                citation=place,
+                baseline=row.baseline or self.settings.baseline,
+            )
 
-    def _choices(self, axis: str, values: list[Any] | dict[Any, Any]) -> list[tuple[str, Document]]:
+    def _labelled(
+        self, chosen: list[tuple[Axis, Choice]], before: Document, after: Document
+    ) -> Cell:
+        """An empty cell, with labels that are true of its settings after the overrides."""
+        labels, plain = {}, {}
+        for axis, choice in chosen:
+            label, remark = axis.label(choice, before, after)
+            if label is not None:
+                plain[axis.name], labels[axis.name] = label, label + remark
+        written = {axis.name: choice.label for axis, choice in chosen}
+        return Cell(labels or {"row": self.name}, [], written=written, plain=plain)
+
+    def _axis(self, name: str, values: list[Any] | dict[Any, Any], base: Document) -> Axis:
         if not values:
-            raise UserError(f"{self.name}: axis {axis} has no values")
+            raise UserError(f"{self.name}: axis {name} has no values")
         if isinstance(values, dict):
-            return [
-                (str(label), resolve(settings or {}, self._folder))
-                for label, settings in values.items()
-            ]
-        return [
-            (_label(value), resolve(self._setting(axis, value), self._folder)) for value in values
-        ]
+            given = [(str(label), settings or {}) for label, settings in values.items()]
+        else:
+            given = [(value_label(value), self._setting(name, value)) for value in values]
+        choices = [Choice(label, resolve(settings, self._folder)) for label, settings in given]
+        return Axis(name, choices, base, is_named=isinstance(values, dict))
 
     def _setting(self, axis: str, value: Any) -> Document:
         """The settings that a value stands for. Four axes have short names."""
@@ -212,16 +247,16 @@ class Grid:
             return {f"{stage}.shot": value for stage in STAGE_SECTIONS}
         return {axis: value}
 
-    def _combine(self, layers: list[Document]) -> Document:
-        """Merge one cell's layers of settings.
+    def _combine(self, layers: list[Document], last: Document) -> Document:
+        """Merge one cell's layers of settings, and then the overrides.
 
         A stage that any layer removes stays removed. A layer that only tunes a stage does not
         create it.
         """
-        document = functools.reduce(merge, [*layers, self._last], self._base)
+        document = functools.reduce(merge, [*layers, last], self._base)
         row, *choices = layers
         for stage in STAGE_SECTIONS:
-            removed = any(layer.get(stage, {}) is None for layer in (*layers, self._last))
+            removed = any(layer.get(stage, {}) is None for layer in (*layers, last))
             in_file = any(layer.get(stage) is not None for layer in (self._base, row))
             asked_for = in_file or any(_defines_a_stage(layer.get(stage)) for layer in choices)
             if removed or not asked_for:
@@ -247,12 +282,26 @@ def _take_grid_settings(document: Document) -> Document:
     return {key: document.pop(key) for key in GridSettings.model_fields if key in document}
 
 
-def _label(value: Any) -> str:
-    if isinstance(value, dict):
-        return ",".join(f"{key}:{_label(item)}" for key, item in value.items())
-    if isinstance(value, list):
-        return "+".join(map(_label, value))
-    return "none" if value is None else str(value)
+def _take_dotted_axes(overrides: Document, axes: Any) -> Document:
+    """`axes.train.lr=[...]` is the axis `train.lr`, unless the file has a map of labels `train`."""
+    taken = {}
+    for key in list(overrides):
+        section, _, name = key.partition(".")
+        outer = axes.get(name.partition(".")[0]) if isinstance(axes, dict) else None
+        if section == "axes" and "." in name and not isinstance(outer, dict):
+            taken[name] = overrides.pop(key)
+    return {"axes": taken} if taken else {}
+
+
+def _without_repeats(cells: list[Cell]) -> list[Cell]:
+    """An override can give cells the same labels. Keep one: the file's own, if it has one."""
+    taken = {cell.name for cell in cells if cell.plain == cell.written}
+    kept = []
+    for cell in cells:
+        if cell.plain == cell.written or cell.name not in taken:
+            taken.add(cell.name)
+            kept.append(cell)
+    return kept
 
 
 def select(cells: list[Cell], only: Sequence[str]) -> list[Cell]:
@@ -260,18 +309,28 @@ def select(cells: list[Cell], only: Sequence[str]) -> list[Cell]:
 
     Several `=` on one axis are alternatives.
     """
-    known = {f"{axis}={label}" for cell in cells for axis, label in cell.labels.items()}
+
+    def has(cell: Cell, axis: str, label: str) -> bool:
+        return label in (cell.labels.get(axis), cell.plain.get(axis))
+
+    known = {
+        f"{axis}={label}"
+        for cell in cells
+        for axis, label in (*cell.labels.items(), *cell.plain.items())
+    }
     wanted: dict[str, set[str]] = {}
     for condition in only:
         axis, _, label = condition.partition("=")
         if (plain := f"{axis.removesuffix('!')}={label}") not in known:
             raise UserError(f"no cell has {plain}, {suggestion(plain, known)}")
         if axis.endswith("!"):
-            cells = [cell for cell in cells if cell.labels.get(axis[:-1]) != label]
+            cells = [cell for cell in cells if not has(cell, axis[:-1], label)]
         else:
             wanted.setdefault(axis, set()).add(label)
     matching = [
-        cell for cell in cells if all(cell.labels.get(axis) in wanted[axis] for axis in wanted)
+        cell
+        for cell in cells
+        if all(any(has(cell, axis, label) for label in wanted[axis]) for axis in wanted)
     ]
     if not matching:
         raise UserError(f"no cell has {' and '.join(only)}")

@@ -3,17 +3,15 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from metalearn.config.documents import Document, parse_yaml
+from metalearn.config.documents import Document
+from metalearn.config.yaml_text import parse_value
 from metalearn.errors import UserError
 
 _LENGTHS = ("steps", "epochs")
 
 
 def parse_overrides(arguments: Iterable[str]) -> Document:
-    """Read `train.shot=4` and `--train.shot=4`.
-
-    Values are YAML, or Python's as `wandb agent` writes them.
-    """
+    """Read `train.shot=4` and `--train.shot=4`."""
     overrides = {}
     for argument in arguments:
         key, equals, text = argument.removeprefix("--").partition("=")
@@ -21,16 +19,8 @@ def parse_overrides(arguments: Iterable[str]) -> Document:
             raise UserError(
                 f"cannot read '{argument}': a setting is written as name=value, like train.shot=4"
             )
-        overrides[key] = _with_nones(parse_yaml(text, argument))
+        overrides[key] = parse_value(key, text)
     return overrides
-
-
-def _with_nones(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_nones(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_nones(item) for item in value]
-    return None if value == "None" else value
 
 
 def nested(settings: Mapping[str, Any]) -> Document:
