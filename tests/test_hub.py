@@ -124,7 +124,7 @@ def test_a_pinned_data_set_and_a_model_with_converted_weights(base, tiny, tmp_pa
         source = {"hub": "lab/nli", "revision": PINNED, "config": "fa", "split": "validation"}
         settings = base | {
             "model": "lab/old",
-            "tasks": {"nli-fa": {"train": source, "dev": source}},
+            "tasks": {"nli-fa": {"train": source, "test": source}},
             "finetune": {"steps": 1},
         }
         (stage,) = cli_json(
@@ -132,7 +132,7 @@ def test_a_pinned_data_set_and_a_model_with_converted_weights(base, tiny, tmp_pa
         )["stages"]
         server.shutdown()
     gold = [
-        record["gold"] for record in json_lines(Path(stage["dir"], "predictions/nli-fa.dev.jsonl"))
+        record["gold"] for record in json_lines(Path(stage["dir"], "predictions/nli-fa.test.jsonl"))
     ]
     assert gold == [row["label"] for row in sample_rows("nli-fa", "dev")]
     assert not list((tmp_path / "hf").rglob("*.bin"))

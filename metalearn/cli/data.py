@@ -23,7 +23,7 @@ lazy from metalearn.config.settings import SPLITS, ReadOptions
 lazy from metalearn.data import sources
 lazy from metalearn.data.examples import Examples, reasons_text
 lazy from metalearn.files import refuse_to_overwrite, write_json
-lazy from metalearn.runs.plan import plan_grid
+lazy from metalearn.runs.grid_plan import plan_grid
 lazy from metalearn.tasks import task_for_file
 lazy from metalearn.tasks.drop.span_only import SpanOnlyDrop, as_squad
 

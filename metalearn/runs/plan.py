@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from metalearn.config.documents import GRIDS, locate
-from metalearn.config.grid import Cell, Grid, load_grid
 from metalearn.config.settings import Evaluate, Experiment, ModelSettings, Runtime, Task
 from metalearn.errors import NotOnDisk, UserError
 from metalearn.evaluation.adapt import adaptation
@@ -14,20 +12,16 @@ from metalearn.evaluation.records import Evaluation
 from metalearn.evaluation.request import TaskRequest, asked_evaluations, narrowed, own_head
 from metalearn.files import digest
 from metalearn.runs.execute import Work
-from metalearn.runs.facts import differences, recipe_facts
+from metalearn.runs.facts import recipe_facts
 from metalearn.runs.folders import UNTRAINED
 from metalearn.runs.job_tree import JobTree
 from metalearn.runs.manifest import CellFacts, CellRecord, Manifest
+from metalearn.runs.migration import migrate
 from metalearn.runs.prepare import PreparedModel, Preparer
 from metalearn.tasks import task_kind
-from metalearn.training.recipe import (
-    Recipe,
-    evaluated_tasks,
-    named_tasks,
-    recipes,
-    warn_of_idle_settings,
-)
+from metalearn.training.recipe import Recipe, evaluated_tasks, named_tasks, recipes
 from metalearn.training.stage import Stage
+lazy from metalearn.runs.grid_plan import cell_record, plan_grid  # noqa: F401
 
 
 @dataclass
@@ -93,6 +87,7 @@ class Plan:
         self.wanted: dict[str, set[str]] = {}
         """The models of the experiments that are to run, each with its evaluations."""
         self._fetching, self._looking = Preparer(runtime), Preparer(runtime, look_only=True)
+        migrate(self.out)
 
     @property
     def stages(self) -> dict[str, str | None]:
@@ -248,66 +243,3 @@ def _untrained_facts(experiment: Experiment, origin: str) -> CellFacts:
         return facts
     (task,) = named_tasks(experiment, [experiment.target], origin).values()
     return facts.model_copy(update={"kind": task.kind, "language": task.language})
-
-
-def cell_record(
-    cell: Cell, seeds: Sequence[PlannedExperiment], unlike: Sequence[str] = ()
-) -> CellRecord:
-    return CellRecord(
-        labels=cell.labels,
-        models=list(dict.fromkeys(seed.last_model for seed in seeds)),
-        evaluations=seeds[0].evaluations[seeds[0].last_model],
-        facts=seeds[0].facts,
-        evaluates=cell.experiments[0].evaluate is not None,
-        baseline=cell.baseline,
-        published=cell.published,
-        citation=cell.citation,
-        unlike=list(unlike),
-    )
-
-
-def plan_grid(
-    grid: Grid, cells: Sequence[Cell], chosen: Sequence[Cell], dry_run: bool
-) -> tuple[Plan, Manifest]:
-    """Check every cell's settings, and only then fetch and tokenise for the `chosen` ones."""
-    for cell in cells:
-        for experiment in cell.experiments:
-            recipes(experiment, f"{grid.name}, cell {cell.name}")
-            few_shot_evaluations(experiment, f"{grid.name}, cell {cell.name}")
-            experiment.with_ranks(experiment.parallel.ranks)
-            if experiment.out != grid.runtime.out:
-                raise UserError(f"{grid.name}: all cells of a grid must have the same `out`")
-    warn_of_idle_settings([experiment for cell in cells for experiment in cell.experiments])
-
-    plan = Plan(grid.runtime, dry_run)
-    chosen_ids = set(map(id, chosen))
-    planned = {}
-    # Chosen cells go first, so that the others find the data that they share with them.
-    for cell in sorted(cells, key=lambda cell: id(cell) not in chosen_ids):
-        try:
-            planned[id(cell)] = [
-                plan.add(one, grid.name, id(cell) in chosen_ids) for one in cell.experiments
-            ]
-        except UserError as error:
-            raise UserError(f"{error} (in {grid.name}, cell {cell.name})") from None
-    unlike = _unlike_published(grid)
-    records = [cell_record(cell, planned[id(cell)], unlike(cell)) for cell in cells]
-    shown = grid.settings.model_dump(include={"quoted", "quoted_by_type", "note", "keep_models"})
-    return plan, plan.manifest(grid.name, records, grid.runtime, **shown)
-
-
-def _unlike_published(grid: Grid) -> Callable[[Cell], list[str]]:
-    """Return a function that lists how a cell's settings differ from its published figure's."""
-    reference = grid.settings.published_with
-    originals = load_grid(locate(reference, GRIDS, beside=GRIDS)).cells() if reference else []
-    by_figure = {cell.published_as: cell for cell in originals}
-
-    def unlike(cell: Cell) -> list[str]:
-        original = by_figure.get(cell.published_as)
-        if not original:
-            return []
-        ours = recipes(cell.experiments[0], grid.name)
-        theirs = recipes(original.experiments[0], grid.name)
-        return differences(ours[-1], theirs[-1]) if ours and theirs else []
-
-    return unlike

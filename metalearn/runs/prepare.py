@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from metalearn.config.settings import Evaluate, ModelSettings, Runtime, Task
-from metalearn.data.examples import reasons_text
 from metalearn.data.sources import fetch
 from metalearn.data.store import TokenStore
 from metalearn.errors import NotPrepared, UserError
@@ -18,13 +17,14 @@ from metalearn.evaluation.adapt import adaptation
 from metalearn.evaluation.records import Evaluation
 from metalearn.evaluation.request import SCORED_SPLITS, TaskRequest, evaluation_name
 from metalearn.evaluation.support import SupportDraws
-from metalearn.methods import method_class
+from metalearn.files import digest
 from metalearn.model.description import ModelDescription
 from metalearn.model.pretrained import Pretrained, find_model
 from metalearn.paths import exists
+from metalearn.runs.checks import check_dev_is_unseen, check_layers, check_sizes
 from metalearn.runs.folders import StageFolder
 from metalearn.runs.leaks import Leaks
-from metalearn.runs.migration import migrate, released_name
+from metalearn.runs.migration import released_name
 from metalearn.tasks.prepared import TaskData, open_store
 from metalearn.tasks.tokenising import TaskTokeniser
 from metalearn.training.recipe import Recipe, check_kinds
@@ -52,12 +52,12 @@ class Preparer:
         self._runtime, self._look_only = runtime, look_only
         self._tokeniser, self._leaks = TaskTokeniser(runtime, look_only), Leaks()
         self._stages: dict[str, Stage] = {}
+        self._dev_checked: set[str] = set()
         self._warn = functools.cache(log.warning)
         self._first_with_head: dict[str, str] = {}
         self._pretrained = functools.cache(
             lambda name: find_model(name, runtime.cache, download=not look_only)
         )
-        migrate(runtime.out)
 
     def stage(self, recipe: Recipe) -> Stage:
         if (key := recipe.key) not in self._stages:
@@ -158,7 +158,7 @@ class Preparer:
     def _prepared(self, recipe: Recipe) -> Stage:
         model = self._pretrained(recipe.model)
         parent = self.stage(recipe.parent) if recipe.parent else None
-        _check_layers(recipe, model)
+        check_layers(recipe, model)
         whole = {}
         for name in recipe.trained_on:
             splits = ("train", "dev") if name in recipe.chosen_on else ("train",)
@@ -181,9 +181,19 @@ class Preparer:
             helper=helper,
             target_data=target,
         )
-        _check_sizes(stage)
+        check_sizes(stage, self._warn)
+        self._check_dev(stage, recipe)
         earlier_name = released_name(self._runtime.out, stage, tests)
         return stage.model_copy(update={"name": earlier_name}) if earlier_name else stage
+
+    def _check_dev(self, stage: Stage, recipe: Recipe) -> None:
+        chain = [*map(self.stage, recipe.chain[:-1]), stage]
+        # A grid's many stages share a few sets of files, and these may have a million rows.
+        data = [task.identity() for one in chain for task in one.data.values()]
+        key = digest([recipe.chosen_on, data])
+        if key not in self._dev_checked:
+            check_dev_is_unseen(chain, self._warn)
+            self._dev_checked.add(key)
 
     def _task(
         self, recipe: Recipe, name: str, splits: Sequence[str], model: Pretrained
@@ -235,31 +245,3 @@ def _describe_start(name: str, model: Pretrained) -> ModelDescription:
 def _has_passages(tasks: dict[str, TaskData]) -> bool:
     splits = (split for task in tasks.values() for split in task.splits.values())
     return any(open_store(split.store).passages is not None for split in splits)
-
-
-def _check_layers(recipe: Recipe, model: Pretrained) -> None:
-    frozen = recipe.settings["frozen_layers"] or 0
-    if model.layers is not None and frozen > model.layers:
-        raise UserError(
-            f"{recipe.label}.frozen_layers is {frozen}, "
-            f"but {recipe.model} has {model.layers} layers"
-        )
-
-
-def _check_sizes(stage: Stage) -> None:
-    recipe, sizes = stage.recipe, {}
-    for name, task in stage.data.items():
-        for split in task.splits:
-            if not len(task.store(split)):
-                raise UserError(
-                    f"{name} has no {split} rows left: {reasons_text(task.left_out(split))}"
-                )
-        sizes[name] = task.kind.class_sizes(stage.store(task, "train").classes)
-    if recipe.few_shot_task:
-        wanted = recipe.settings["examples_per_class"]
-        for label, count in sizes[recipe.few_shot_task].items():
-            if count < wanted:
-                raise UserError(
-                    f"examples_per_class is {wanted}, but {recipe.target} has {count} of {label}"
-                )
-    method_class(recipe.method).check_sizes(recipe.method_settings(), sizes)
