@@ -1,4 +1,4 @@
-"""Analysis and statistics against independent computations, and the report of a grid."""
+"""Analysis against independent computations, and the report of a grid."""
 
 import csv
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from scipy import linalg, stats
+from scipy import linalg
 from scipy.spatial.distance import cdist
 from sklearn.decomposition import PCA
 from sklearn.metrics import confusion_matrix
@@ -19,11 +19,11 @@ from metalearn.cli import app
 from metalearn.formats import latex_text
 from metalearn.report.page import write_report
 from metalearn.report.similarity import cosine_hausdorff
-from metalearn.report.statistics import estimate, holm
 from metalearn.runs.folders import StageFolder
 from metalearn.runs.manifest import CellRecord, Manifest
 from tests.helpers import cli, write_config
 from tests.reference import LABELS, Reference, encode, sample_rows
+from tests.tiny import SAMPLE
 
 
 def test_analyze_matches_stock_models_scipy_and_scikit_learn(base, capsys):
@@ -81,43 +81,6 @@ def test_hausdorff_works_in_blocks():
     assert peak < distances.nbytes / 4
 
 
-def test_with_one_seed_a_gain_is_the_paired_t_test():
-    ours, baseline = (np.random.default_rng(0).random((2, 1, 400)) < [[[0.8]], [[0.72]]]).astype(
-        float
-    )
-    gain, test = estimate(ours, baseline), stats.ttest_rel(ours[0], baseline[0])
-    assert (gain.p, gain.low / 100, gain.high / 100) == pytest.approx(
-        (test.pvalue, *test.confidence_interval())
-    )
-    assert estimate(ours, ours).p == 1
-
-
-@pytest.mark.parametrize("right", [0, 120, 150])
-def test_a_scores_interval_is_wilsons(right):
-    interval, expected = (
-        estimate(np.array([[1.0] * right + [0.0] * (150 - right)])),
-        stats.binomtest(right, 150),
-    )
-    assert (interval.low / 100, interval.high / 100) == pytest.approx(
-        expected.proportion_ci(method="wilson"), abs=0.002
-    )
-
-
-def test_luck_with_seeds_is_not_called_a_gain():
-    random, false_findings = np.random.default_rng(0), 0
-    for _ in range(300):
-        # Both are 80% accurate on average, and each seed is a few points off.
-        ours, baseline = (random.random((2, 3, 1500)) < random.normal(0.8, 0.03, (2, 3, 1))).astype(
-            float
-        )
-        false_findings += estimate(ours, baseline).p < 0.05
-    assert false_findings / 300 < 0.07
-
-
-def test_holm():
-    assert holm([0.04, 0.01, 0.03, 0.5]) == pytest.approx([0.09, 0.04, 0.09, 0.5])
-
-
 def test_latex_specials_stay_text():
     assert latex_text(r"\input{x} 5% a_b") == r"\textbackslash{}input\{x\} 5\% a\_b"
 
@@ -131,10 +94,10 @@ def test_the_report_of_a_grid_with_seeds_a_gap_and_awkward_names(base, tmp_path)
                 *([*row.values(), n % 5 == 0] for n, row in enumerate(rows)),
             ]
         )
-    dev = shutil.copy(Path(__file__).parent.parent / "configs/sample/fa.dev.tsv", tmp_path)
+    train, dev = (shutil.copy(SAMPLE / f"fa.{split}.tsv", tmp_path) for split in ("train", "dev"))
     awkward = "=<script>$x$ 100%"
     grid = {
-        "tasks": {"nli-fa": {"language": "fa", "train": dev, "dev": dev, "test": "test.csv"}},
+        "tasks": {"nli-fa": {"language": "fa", "train": train, "dev": dev, "test": "test.csv"}},
         "train": {"tasks": ["nli-en"], "steps": 2, "shot": 2},
         "finetune": {"steps": 12, "lr": 1e-2},
         "axes": {

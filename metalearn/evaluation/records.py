@@ -75,6 +75,11 @@ class EvaluationFolder:
         with (self.path / f"{split}.jsonl").open("rb") as file:
             return list(map(json.loads, file))
 
+    def clusters(self, split: str) -> list[int] | None:
+        """A number for each prediction, equal for rows that share a premise or passage."""
+        path = self.path / "clusters.json"
+        return json.loads(path.read_bytes())[split] if exists(path) else None
+
 
 def model_evaluations(out: Path, model_digest: str) -> Path:
     """The folder of all the evaluations of one model."""

@@ -1,11 +1,13 @@
 """Making a model's evaluations, and publishing each one."""
 
+import json
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from metalearn.evaluation.adapt import adaptation
 from metalearn.evaluation.adapt.base import Outcome
+from metalearn.evaluation.clusters import row_clusters
 from metalearn.evaluation.records import (
     OWN_HEAD,
     EvaluationFolder,
@@ -84,7 +86,10 @@ def _publish(
             split: reasons for split in outcome.predictions if (reasons := data.left_out(split))
         },
     )
-    write_evaluation(out, result, outcome.predictions, data, outcome.save_model)
+    clusters = {
+        split: row_clusters(data, split, records) for split, records in outcome.predictions.items()
+    }
+    write_evaluation(out, result, outcome.predictions, data, outcome.save_model, clusters)
 
 
 def write_evaluation(
@@ -93,6 +98,7 @@ def write_evaluation(
     predictions: dict[str, Predictions],
     data: TaskData,
     save_model: Callable[[Path], None] | None = None,
+    clusters: dict[str, list[int] | None] | None = None,
 ) -> None:
     with publishing(EvaluationFolder(out, result.model, result.name).path) as folder:
         folder.mkdir()
@@ -102,6 +108,8 @@ def write_evaluation(
                     {key: one[key] for key in one if key != "probabilities"} for one in records
                 ]
             (folder / f"{split}.jsonl").write_text(json_lines(records), encoding="utf-8")
+        if clusters:
+            (folder / "clusters.json").write_text(json.dumps(clusters), encoding="utf-8")
         if not result.shots:
             (folder / "task.json").write_text(data.model_dump_json(indent=2), encoding="utf-8")
         if save_model:

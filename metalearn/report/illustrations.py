@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from metalearn.errors import UserError
-from metalearn.files import file_digest
+from metalearn.evaluation.clusters import unchanged_examples
 from metalearn.formats import Table
-from metalearn.paths import is_file
 from metalearn.report.analysis import Analysis, analyse, stored_analysis
 from metalearn.report.comparison import CellAnalysis, best_on_dev
 from metalearn.report.figures import Curves, analysis_figures, curves
@@ -19,7 +18,6 @@ from metalearn.report.shot_figures import shot_curves, shot_heat_maps
 from metalearn.report.shots import ShotTable
 from metalearn.runs.folders import StageFolder
 from metalearn.tasks.prepared import TaskData
-from metalearn.tasks.tokenising import read_split
 
 log = logging.getLogger(__name__)
 
@@ -151,11 +149,9 @@ def mistake_table(best: CellAnalysis) -> Table | None:
         return None
     folder = model.folder(evaluation)
     data = TaskData.model_validate_json((folder.path / "task.json").read_bytes())
-    files, kind = data.splits["dev"].files, data.kind
-    if any(not is_file(file.path) or file_digest(file.path) != file.sha256 for file in files):
+    kind, texts = data.kind, unchanged_examples(data, "dev")
+    if not texts:
         return None
-    examples = read_split(data.task, kind, "dev", [file.path for file in files])
-    texts = {example.row: example for example in examples.usable}
     wrong = [
         record
         for record in folder.predictions("dev")

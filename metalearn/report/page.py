@@ -14,7 +14,6 @@ from metalearn.files import write_text
 from metalearn.formats import (
     Table,
     csv_table,
-    figure_text,
     latex_table,
     markdown_table,
     markdown_text,
@@ -26,15 +25,10 @@ from metalearn.report.answer_types import answer_type_tables
 from metalearn.report.comparison import CellAnalysis, analyse_cells, best_of_each_target
 from metalearn.report.illustrations import leaders, mistake_table, pictures, shot_pictures
 from metalearn.report.shots import comparison_table, readable_shot_tables, shot_tables
+from metalearn.report.summary import summary_lines
 from metalearn.report.tables import UNLIKE, has_one_figure
 from metalearn.runs.manifest import Manifest
 from metalearn.runs.results import CellResult, cell_results
-
-_MEANINGS = {
-    "may be noise": "which may be noise",
-    "better": "a gain beyond noise",
-    "worse": "a loss beyond noise",
-}
 
 
 @dataclass(frozen=True)
@@ -70,7 +64,7 @@ def write_report(grids: Sequence[Manifest], analysis_rows: int) -> Report:
     clusters = next(filter(None, map(cluster_table, chains)), None)
     mistakes = mistake_table(best) if best else None
     examples = [table for table in (clusters, mistakes) if table]
-    summary = _summary(results, [one for one in bests if has_one_figure(one.result)])
+    summary = summary_lines(cells, [one for one in bests if has_one_figure(one.result)])
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
@@ -145,30 +139,3 @@ def _link_best(folder: Path, best: CellAnalysis) -> Path:
     link.unlink(missing_ok=True)
     link.symlink_to(os.path.relpath(stage.path, folder))
     return link
-
-
-def _summary(results: Sequence[CellResult], bests: Sequence[CellAnalysis]) -> list[str]:
-    finished = sum(result.is_finished for result in results)
-    lines = [f"{finished} of {len(results)} cells have finished."]
-    for best in bests:
-        where = f" on {best.result.dev_borrowed_from}" if best.result.dev_borrowed_from else ""
-        line = f"The best on dev is {best.cell.name}, with {figure_text(best.dev)}{where}."
-        if test := best.interval:
-            line += f" On {best.result.test_rows:,} test rows it scores {test.mean:.2f}"
-            line += f" (95% interval {test.low:.1f} to {test.high:.1f})."
-        lines.append(line)
-        if best.gain and best.baseline:
-            meaning = _MEANINGS[sections.verdict(best)]
-            lines.append(
-                f"That is {best.gain.mean:+.2f} against {best.baseline.cell.name}, {meaning}."
-            )
-    seen = []
-    for result in results:
-        counts = [one.test_rows_in_training for model in result.models for one in model.evaluations]
-        seen.append(max(counts, default=0))
-    if any(seen):
-        lines.append(
-            f"In {sum(map(bool, seen))} cell(s), up to {max(seen):,} test rows are also in the "
-            "training data."
-        )
-    return lines

@@ -9,12 +9,14 @@ from metalearn.config.grid import Quoted, cell_name
 from metalearn.formats import Table, figure_text
 from metalearn.report.comparison import CellAnalysis, best_of_each_target
 from metalearn.report.shots import GAP
-from metalearn.report.statistics import Estimate
+from metalearn.report.statistics import Interval
 from metalearn.report.tables import caveat, published_text, record_rows
+from metalearn.report.verdicts import Comparison
 from metalearn.runs.manifest import ENDINGS
 from metalearn.runs.results import Spread
 
 BEST = "★"
+_OPTIONAL = ("mean over tasks", "dev", "note")
 _CITATION = re.compile(r"(.*?)(?:, row (\d+))?")
 
 
@@ -126,29 +128,49 @@ def task_table(cells: Sequence[CellAnalysis]) -> Table | None:
 
 
 def gain_table(cells: Sequence[CellAnalysis]) -> Table | None:
-    rows = [_gain_row(one) for one in cells if one.interval]
+    """Each cell's target score, and each of its scores by shot that has something to beat."""
+    rows = [
+        _gain_row(one)
+        for cell in cells
+        for one in cell.comparisons
+        if one.ours.on_target or one.baseline or one.lacks_fair_baseline
+    ]
     if not rows:
         return None
     note = (
-        "Brackets are 95% intervals. Unless the grid names one, a baseline is non-episodic "
-        "transfer from the same tasks or, failing that, no transfer. Gains are paired by test row, "
-        "and p is Holm-adjusted over the whole table. With one seed, intervals "
-        "and tests cover the choice of test rows and not the luck of training."
+        "Brackets are 95% intervals over test rows, clustered by premise or passage, and over "
+        "seeds and draws where there are several. With one seed they leave out the luck of "
+        "training, so a gain needs two seeds or more of each trained model to be tested. p is "
+        "Holm-adjusted over the whole table. A baseline has the same data, budget and fine-tuning "
+        "unless its row says otherwise."
     )
-    header = ["cell", "dev", "test", "baseline", "gain", "p", "verdict"]
-    return Table("Gain or noise", header, rows, note)
+    header = [name for name in rows[0] if name not in _OPTIONAL or any(row[name] for row in rows)]
+    return Table("Gain or noise", header, [[row[name] for name in header] for row in rows], note)
 
 
-def _gain_row(one: CellAnalysis) -> list[str]:
-    return [
-        one.cell.name,
-        figure_text(one.dev),
-        _with_interval(one.interval),
-        one.baseline.cell.name if one.baseline else "",
-        _with_interval(one.gain, "+") if one.gain or not one.baseline else GAP,
-        _p_text(one.adjusted_p),
-        verdict(one),
-    ]
+def _gain_row(one: Comparison) -> dict[str, str]:
+    ours, result = one.ours, one.ours.result
+    score = _with_interval(ours.interval) if ours.interval else figure_text(ours.mean)
+    on_dev = any(rows.split == "dev" for rows in ours.rows)
+    return {
+        "cell": result.cell.name,
+        "mean over tasks": ours.setting,
+        "dev": figure_text(result.dev.mean) if ours.on_target and result.dev else "",
+        "test": score + (" (dev)" if on_dev else ""),
+        "baseline": one.baseline or "",
+        "gain": _gain_text(one),
+        "p": _p_text(one.adjusted_p),
+        "verdict": one.verdict,
+        "note": one.caveat,
+    }
+
+
+def _gain_text(one: Comparison) -> str:
+    if one.interval:
+        return _with_interval(one.interval, "+")
+    if one.gain is not None:
+        return f"{one.gain:+.2f}".replace("-", "−")
+    return GAP if one.baseline and not one.untested else ""
 
 
 def _p_text(p: float | None) -> str:
@@ -157,17 +179,7 @@ def _p_text(p: float | None) -> str:
     return "< 0.001" if p < 0.001 else f"{p:.3f}"
 
 
-def verdict(analysis: CellAnalysis) -> str:
-    if analysis.gain is None or analysis.adjusted_p is None:
-        return ""
-    if analysis.adjusted_p >= 0.05:
-        return "may be noise"
-    return "better" if analysis.gain.mean > 0 else "worse"
-
-
-def _with_interval(value: Estimate | None, sign: str = "") -> str:
-    if not value:
-        return ""
+def _with_interval(value: Interval, sign: str = "") -> str:
     text = f"{value.mean:{sign}.2f} [{value.low:{sign}.1f}, {value.high:{sign}.1f}]"
     return text.replace("-", "−")
 
@@ -193,28 +205,32 @@ def subset_table(cells: Sequence[CellAnalysis]) -> Table | None:
 def records(cells: Sequence[CellAnalysis]) -> tuple[list[str], list[list[Any]]]:
     """Every figure of every cell, unrounded."""
     header, rows = record_rows([one.result for one in cells])
-    subsets = list(dict.fromkeys(name for one in cells for name in one.subsets))
-    best = best_of_each_target(cells)
-    header += [
-        "test_low",
-        "test_high",
-        "baseline",
-        "gain",
-        "gain_low",
-        "gain_high",
-        "p",
-        "p_holm",
-        "best_on_dev",
-        "unlike",
+    best, added = best_of_each_target(cells), []
+    for cell in cells:
+        figures = _comparison_figures(cell.on_target)
+        figures |= {"best_on_dev": cell in best, "unlike": " ".join(cell.cell.unlike)}
+        figures |= {name: score for name, (score, _) in cell.subsets.items()}
+        for one in cell.comparisons:
+            if not one.ours.on_target:
+                own = {"test": one.ours.mean} | _comparison_figures(one)
+                figures |= {f"{name} ({one.ours.setting})": x for name, x in own.items()}
+        added.append(figures)
+    columns = list(dict.fromkeys(name for figures in added for name in figures))
+    return header + columns, [
+        [*row, *map(figures.get, columns)] for row, figures in zip(rows, added, strict=True)
     ]
-    for row, one in zip(rows, cells, strict=True):
-        row += [one.interval.low, one.interval.high] if one.interval else [None] * 2
-        row += [one.baseline and one.baseline.cell.name]
-        row += [one.gain.mean, one.gain.low, one.gain.high, one.gain.p] if one.gain else [None] * 4
-        row += [
-            one.adjusted_p,
-            one in best,
-            " ".join(one.cell.unlike),
-            *(one.subsets.get(name, [None])[0] for name in subsets),
-        ]
-    return header + subsets, rows
+
+
+def _comparison_figures(one: Comparison | None) -> dict[str, Any]:
+    return {
+        "test_low": one and one.ours.interval and one.ours.interval.low,
+        "test_high": one and one.ours.interval and one.ours.interval.high,
+        "baseline": one and one.baseline,
+        "gain": one and one.gain,
+        "gain_low": one and one.interval and one.interval.low,
+        "gain_high": one and one.interval and one.interval.high,
+        "p": one and one.p,
+        "p_holm": one and one.adjusted_p,
+        "verdict": one and one.verdict,
+        "note": one and one.caveat,
+    }

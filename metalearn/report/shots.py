@@ -92,7 +92,7 @@ def comparison_table(tables: Sequence[ShotTable]) -> Table | None:
         for table in tables
     ]
     note = "The mean over tasks in percent, ± its standard deviation over draws."
-    return Table("Models by shot", ["cell", "metric", *map(_shots_text, shots)], rows, note)
+    return Table("Models by shot", ["cell", "metric", *map(shots_text, shots)], rows, note)
 
 
 def shot_records(tables: Sequence[ShotTable]) -> tuple[list[str], list[list[Any]]]:
@@ -104,7 +104,7 @@ def shot_records(tables: Sequence[ShotTable]) -> tuple[list[str], list[list[Any]
             spreads = (table.spread(task, count) for count in shots)
             about = [table.result.cell.name, table.adapt, table.metric, task, split]
             rows.append([*about, *(spread and spread.mean for spread in spreads)])
-    return ["cell", "adapt", "metric", "task", "split", *map(_shots_text, shots)], rows
+    return ["cell", "adapt", "metric", "task", "split", *map(shots_text, shots)], rows
 
 
 def _tables_of(result: CellResult) -> list[ShotTable]:
@@ -148,12 +148,17 @@ def _readable(table: ShotTable, baseline: ShotTable | None) -> Table:
         f"{table.metric} in percent: the mean over {seeds} and {draws} draw(s), ± its standard "
         "deviation over draws."
     )
+    if baseline:
+        note += (
+            " The gain is no test: the report's Gain or noise says whether it is more than "
+            "chance, and whether the baseline is fair."
+        )
     if table.seen & table.scores.keys():
         note += (
             " * is not zero-shot: the model was trained on such a task in that language, or on "
             "its rows."
         )
-    return Table(table.title, ["task", "split", *map(_shots_text, table.shots)], rows, note)
+    return Table(table.title, ["task", "split", *map(shots_text, table.shots)], rows, note)
 
 
 def _gain_text(gain: Spread | None) -> str:
@@ -176,5 +181,5 @@ def _mean_text(table: ShotTable, shots: int) -> str:
     return spread.text(1) + (f" ({count} of {total} tasks)" if count < total else "")
 
 
-def _shots_text(shots: int) -> str:
+def shots_text(shots: int) -> str:
     return "1 shot" if shots == 1 else f"{shots} shots"
