@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -71,6 +72,27 @@ def publishing(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
+def writing_output(path: Path) -> Iterator[Path]:
+    """Yield where to write a file that the user named. If the block fails, a file there is kept.
+
+    A rename would replace a pipe, a device or a link, so these are written through.
+    """
+    if exists(path) and not is_file(path):
+        with naming(path):
+            yield path
+    elif path.is_symlink() or (exists(path) and path.stat().st_nlink > 1):
+        with tempfile.NamedTemporaryFile() as scratch, naming(path):
+            yield Path(scratch.name)
+            with path.open("wb") as file:
+                shutil.copyfileobj(scratch, file)
+    else:
+        with publishing(path) as new:
+            yield new
+            if exists(path):
+                shutil.copymode(path, new)
+
+
+@contextmanager
 def naming(path: Path) -> Iterator[None]:
     """Add `path` to an OSError that names no file, like the one from a full disk."""
     try:
@@ -107,6 +129,8 @@ def remove(path: Path) -> None:
 def refuse_to_overwrite(source: Path, output: Path | None) -> None:
     if not is_file(source):
         raise UserError(f"{source}: no such file")
+    if output and is_dir(output):
+        raise UserError(f"{output} is a folder. Name a file to write")
     if output and exists(output) and output.samefile(source):
         raise UserError(f"{output} is an input, and would be overwritten")
 
@@ -117,7 +141,11 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+    write_text(path, json_text(value))
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:

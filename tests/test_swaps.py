@@ -1,9 +1,11 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import metalearn
 from metalearn.data.examples import Example
+from metalearn.runs.folders import StageFolder
 from metalearn.tasks.nli import NLI
 from metalearn.tasks.swaps import swapped_facts
 from tests.helpers import ROOT, json_lines, metrics
@@ -62,6 +64,41 @@ def test_only_training_rows_are_added_and_the_plain_task_keeps_its_own(base):
     pairs = [sum(record["pairs"] for record in metrics(stage)) for stage in (plain, swapped)]
     assert 300 == pairs[0] < pairs[1] <= 600
     assert len(json_lines(Path(swapped["dir"], "predictions/mine.dev.jsonl"))) == 90
+
+
+def test_few_shots_see_nothing_of_the_other_rows(base, tmp_path):
+    path = tmp_path / "facts.tsv"  # each row has a word of its own
+    rows = (f"in unused{n}\tin unused{n} .\t{NLI.labels[n % 3]}\n" for n in range(39))
+    path.write_text("premise\thypothesis\tlabel\n" + "".join(rows))
+
+    def run(swap_facts):
+        task = {"train": str(path), "test": str(path), "swap_facts": swap_facts}
+        result = metalearn.run(
+            base
+            | {
+                "tasks": {"mine": task},
+                "target": "mine",
+                "finetune": {"examples_per_class": 2, "steps": 1},
+            }
+        )
+        stage = StageFolder.find(result["stages"][0]["dir"]).stage()
+        corpus = stage.corpus(["mine"], "train")
+        batch = corpus.batch(np.arange(len(corpus)))
+        return set(batch.ids.tolist()), np.bincount(batch.targets).tolist()
+
+    (words, sizes), (swapped_words, swapped_sizes) = run(False), run(True)
+    assert swapped_words == words
+    assert sizes == [2, 2, 2] and swapped_sizes in ([3, 3, 3], [4, 4, 4])
+
+
+def test_support_rows_are_rows_of_the_file(base):
+    task = {split: str(ROOT / f"configs/sample/en.{split}.tsv") for split in ("train", "dev")}
+    asked = {"target": None, "evaluate": {"tasks": ["mine"], "shots": [8], "draws": 1}}
+    plain, swapped = (
+        metalearn.run(base | asked | {"tasks": {"mine": task | more}})["evaluations"][0]
+        for more in ({}, {"swap_facts": True})
+    )
+    assert swapped["support"] == plain["support"]
 
 
 def test_other_kinds_are_refused(base):

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from metalearn.cli.common import Json, emit, table
-lazy from metalearn.files import digest, publishing
+lazy from metalearn.files import digest, writing_output
 lazy from metalearn.report.analysis import analyse
 lazy from metalearn.report.figures import analysis_figures
 lazy from metalearn.runs.folders import StageFolder
@@ -33,7 +33,7 @@ def analyze(
     figures = {}
     for name, png in analysis_figures(analyses).items():
         figures[name] = str(output / f"{name}.png")
-        with publishing(output / f"{name}.png") as scratch:
+        with writing_output(output / f"{name}.png") as scratch:
             scratch.write_bytes(png)
     lines = [
         (

@@ -22,7 +22,7 @@ lazy from metalearn.config.profile import load_profile, site_settings
 lazy from metalearn.config.settings import SPLITS, ReadOptions
 lazy from metalearn.data import sources
 lazy from metalearn.data.examples import Examples, reasons_text
-lazy from metalearn.files import refuse_to_overwrite, write_json
+lazy from metalearn.files import json_text, refuse_to_overwrite, writing_output
 lazy from metalearn.runs.grid_plan import plan_grid
 lazy from metalearn.tasks import task_for_file
 lazy from metalearn.tasks.drop.span_only import SpanOnlyDrop, as_squad
@@ -114,7 +114,8 @@ def squad(
     refuse_to_overwrite(file, output)
     examples = Examples().extend(SpanOnlyDrop().read(file, ReadOptions(), language))
     document = as_squad(examples.usable, language)
-    write_json(output, document)
+    with writing_output(output) as path:
+        path.write_text(json_text(document), encoding="utf-8")
     questions = [one for article in document["data"] for one in article["paragraphs"][0]["qas"]]
     counts = {
         "rows": len(questions),

@@ -12,7 +12,7 @@ from metalearn.cli.common import Overrides, reading_settings
 lazy from metalearn.config.documents import validate
 lazy from metalearn.config.settings import ModelSettings
 lazy from metalearn.evaluation.predictor import Predictor
-lazy from metalearn.files import publishing, refuse_to_overwrite
+lazy from metalearn.files import refuse_to_overwrite, writing_output
 
 
 def predict(
@@ -54,7 +54,7 @@ def predict(
     with ExitStack() as stack:
         stream = sys.stdout
         if output:
-            scratch = stack.enter_context(publishing(output))
+            scratch = stack.enter_context(writing_output(output))
             stream = stack.enter_context(scratch.open("w", encoding="utf-8"))
         for record in predictor.predict(file, abstain, **reading):
             print(json.dumps(record, ensure_ascii=False), file=stream)

@@ -1,7 +1,7 @@
 """Examples as text, before tokenising."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,19 +29,25 @@ class Examples:
     usable: list[Example] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
     """Rows left out, by reason."""
+    last_row: int = 0
 
     def __len__(self) -> int:
         return len(self.usable)
 
     def extend(self, examples: Iterable[Example]) -> Examples:
         """Add a file's examples, numbering them on from those already here."""
-        for row, example in enumerate(examples, start=len(self) + self.skipped.total() + 1):
-            example.row = row
+        for example in examples:
+            self.last_row += 1
+            example.row = self.last_row
             if example.skip:
                 self.skipped[example.skip] += 1
             else:
                 self.usable.append(example)
         return self
+
+    def keep(self, rows: Container[int]) -> None:
+        """Drop the usable examples that are not among `rows`."""
+        self.usable = [example for example in self.usable if example.row in rows]
 
 
 def reasons_text(counts: Mapping[str, int]) -> str:

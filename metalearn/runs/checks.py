@@ -9,6 +9,7 @@ from metalearn.errors import UserError
 from metalearn.methods import method_class
 from metalearn.model.pretrained import Pretrained
 from metalearn.tasks.prepared import TaskData, open_store
+from metalearn.training.few_shot import require_labelled_rows
 from metalearn.training.recipe import Recipe
 from metalearn.training.stage import Stage
 
@@ -35,12 +36,7 @@ def check_sizes(stage: Stage, warn: Warn) -> None:
         sizes[name] = task.kind.class_sizes(stage.store(task, "train").classes)
     _check_classes(stage, sizes, warn)
     if recipe.few_shot_task:
-        wanted = recipe.settings["examples_per_class"]
-        for label, count in sizes[recipe.few_shot_task].items():
-            if count < wanted:
-                raise UserError(
-                    f"examples_per_class is {wanted}, but {recipe.target} has {count} of {label}"
-                )
+        require_labelled_rows(recipe, sizes[recipe.few_shot_task])
     method_class(recipe.method).check_sizes(recipe.method_settings(), sizes)
 
 

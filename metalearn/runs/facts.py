@@ -1,6 +1,7 @@
 """What tables and W&B say about an experiment, from its settings."""
 
 from metalearn.config.settings import ModelSettings, Task
+from metalearn.data.languages import base_language
 from metalearn.runs.manifest import CellFacts
 from metalearn.training.recipe import Recipe
 
@@ -39,7 +40,8 @@ def recipe_facts(recipe: Recipe) -> CellFacts:
 def trains_on_the_like_of(recipe: Recipe, target: Task) -> bool:
     """Whether the chain trains on the target's kind and language, or on one of its files."""
     for task in (stage.tasks[name] for stage in recipe.chain for name in stage.trained_on):
-        if task.language and (task.kind, task.language) == (target.kind, target.language):
+        language = base_language(task.language)
+        if language and (task.kind, language) == (target.kind, base_language(target.language)):
             return True
         if any(source in target.train for source in task.train):
             return True

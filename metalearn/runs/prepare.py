@@ -27,6 +27,7 @@ from metalearn.runs.leaks import Leaks
 from metalearn.runs.migration import released_name
 from metalearn.tasks.prepared import TaskData, open_store
 from metalearn.tasks.tokenising import TaskTokeniser
+from metalearn.training.few_shot import stage_task
 from metalearn.training.recipe import Recipe, check_kinds
 from metalearn.training.stage import HelperModel, Stage, stage_identity, stage_name
 
@@ -85,6 +86,8 @@ class Preparer:
     ) -> TaskRequest:
         """Those of a task's evaluations that the model and the task's splits allow."""
         name, common = evaluations[0].task, model.settings
+        # A swapped pair is made from several rows, so it cannot count as one shot.
+        task = task.model_copy(update={"swap_facts": False})
         few_shot = any(one.shots for one in evaluations)
         splits = ("train", *SCORED_SPLITS) if few_shot else SCORED_SPLITS
         data = self._tokeniser.task_data(name, task, splits, model.pretrained, common)
@@ -198,7 +201,7 @@ class Preparer:
     def _task(
         self, recipe: Recipe, name: str, splits: Sequence[str], model: Pretrained
     ) -> TaskData:
-        return self._tokeniser.task_data(name, recipe.tasks[name], splits, model, recipe)
+        return stage_task(self._tokeniser, recipe, name, splits, model)
 
     def _target(self, recipe: Recipe, model: Pretrained) -> TaskData | None:
         if recipe.target is None:

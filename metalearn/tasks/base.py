@@ -77,6 +77,14 @@ class TaskKind(ABC):
     def judge(self, prediction: Any, gold: Any, language: str | None) -> dict[str, float]:
         """Each metric for one example, from 0 to 1. A prediction of None is missing, and wrong."""
 
+    def metric_version(self, language: str | None) -> int:
+        """Raise it whenever the same predictions would get other scores in this language."""
+        return 1
+
+    def for_training(self, example: Example) -> Example:
+        """An example as a training split holds it: without what serves only to score it."""
+        return example
+
     def find_labels(self, files: Files, language: str | None) -> tuple[str, ...]:
         """The labels of a task with these files, or () if they are the kind's own."""
         return ()

@@ -48,6 +48,8 @@ class TaskData(Record):
     """By split, the rows to leave out because their passage is in a test set."""
     train_rows: list[int] | None = None
     """If given, the only training rows to use."""
+    metric_version: int = 1
+    """That of its kind, in its language, when the task was prepared."""
 
     @property
     def kind(self) -> TaskKind:
@@ -58,8 +60,8 @@ class TaskData(Record):
         return self.task.language
 
     def identity(self) -> dict[str, Any]:
-        """All that decides the examples, but for `held_out`. It holds no path."""
-        return {
+        """All that decides the examples and their scores, but for `held_out`. It holds no path."""
+        identity: dict[str, Any] = {
             "kind": self.task.kind,
             "language": self.language,
             "labels": list(self.labels),
@@ -68,6 +70,9 @@ class TaskData(Record):
                 for name, split in self.splits.items()
             },
         }
+        if self.metric_version > 1 and self.splits.keys() - {"train"}:
+            identity["metric_version"] = self.metric_version
+        return identity
 
     def store(self, split: str) -> TokenStore:
         """The rows of a split that are used. A test split keeps even those with no answer."""

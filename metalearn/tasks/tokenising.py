@@ -39,8 +39,12 @@ class TaskTokeniser:
         splits: Iterable[str],
         model: Pretrained,
         settings: ModelSettings,
+        train_rows: list[int] | None = None,
     ) -> TaskData:
-        """The task with those of `splits` that it has, under `model`'s tokenizer."""
+        """The task with those of `splits` that it has, under `model`'s tokenizer.
+
+        With `train_rows`, its training split is made from those rows of the files alone.
+        """
         task_key, lengths = task.model_dump_json(), settings.lengths()
         splits = [split for split in splits if getattr(task, split)]
         labels = self._labels_of(task, splits)
@@ -52,9 +56,10 @@ class TaskTokeniser:
             )
         found = {}
         for split in splits:
-            key = digest([task_key, split, model.tokenizer_digest, lengths.model_dump()])
+            rows = train_rows if split == "train" else None
+            key = digest([task_key, split, rows, model.tokenizer_digest, lengths.model_dump()])
             if key not in self._splits:
-                self._splits[key] = self._tokenised(name, task, kind, split, model, lengths)
+                self._splits[key] = self._tokenised(name, task, kind, split, model, lengths, rows)
             found[split] = self._splits[key]
         return TaskData(
             name=name,
@@ -62,6 +67,7 @@ class TaskTokeniser:
             labels=labels,
             splits=found,
             max_rows=settings.max_rows,
+            metric_version=kind.metric_version(task.language),
         )
 
     def _labels_of(self, task: Task, wanted: list[str]) -> tuple[str, ...]:
@@ -104,13 +110,20 @@ class TaskTokeniser:
         return [task.kind, kind.version, task.language, contents, options]
 
     def _tokenised(
-        self, name: str, task: Task, kind: TaskKind, split: str, model: Pretrained, lengths: Lengths
+        self,
+        name: str,
+        task: Task,
+        kind: TaskKind,
+        split: str,
+        model: Pretrained,
+        lengths: Lengths,
+        rows: list[int] | None,
     ) -> Split:
         sources, cache = task.sources(split), self._runtime.cache
         paths = [fetch(source, self._runtime, download=not self._look_only) for source in sources]
         reading = self._reading(task, kind, sources, paths)
-        if _has_swaps(task, split):
-            reading.append("swapped")
+        if split == "train":
+            reading.append({"swap_facts": task.swap_facts, "rows": rows})
         if kind.labels not in ((), NLI_LABELS):
             reading.append(kind.labels)
         key = digest([store.FORMAT, reading, model.tokenizer_digest, lengths.model_dump()])
@@ -118,7 +131,7 @@ class TaskTokeniser:
         if not exists(folder):
             if self._look_only:
                 raise NotPrepared(f"{name} {split} is not tokenised")
-            examples = read_split(task, kind, split, paths)
+            examples = read_split(task, kind, split, paths, rows)
             skipped = f" (skipped: {reasons_text(examples.skipped)})" if examples.skipped else ""
             if not examples:
                 files = ", ".join(map(str, paths))
@@ -134,17 +147,18 @@ class TaskTokeniser:
         return Split(store=folder, digest=store.store_facts(folder)["digest"], files=read_from)
 
 
-def read_split(task: Task, kind: TaskKind, split: str, paths: list[Path]) -> Examples:
-    """The examples of a split whose files are at `paths`."""
+def read_split(
+    task: Task, kind: TaskKind, split: str, paths: list[Path], rows: list[int] | None = None
+) -> Examples:
+    """The examples of a split whose files are at `paths`, or of only some of its `rows`."""
     examples = Examples()
     for source, path in zip(task.sources(split), paths, strict=True):
-        examples.extend(kind.read(path, source, task.language))
-    if _has_swaps(task, split):
+        read = kind.read(path, source, task.language)
+        examples.extend(map(kind.for_training, read) if split == "train" else read)
+    if rows is not None:
+        examples.keep(set(rows))
+    if task.swap_facts and split == "train":
         if kind.labels != NLI_LABELS:
             raise UserError(f"{paths[0]}: swap_facts needs NLI's three labels")
         examples.extend(list(swapped_facts(examples.usable)))
     return examples
-
-
-def _has_swaps(task: Task, split: str) -> bool:
-    return task.swap_facts and split == "train"

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from metalearn.data.corpus import Corpus
-from metalearn.data.sampling import Purpose, generator
 from metalearn.data.store import TokenStore
 from metalearn.files import digest
 from metalearn.methods import method_class
@@ -12,6 +11,7 @@ from metalearn.model.description import Head, ModelDescription, SeenTask
 from metalearn.records import Record, StoredRecord
 from metalearn.tasks.base import TaskKind
 from metalearn.tasks.prepared import TaskData
+from metalearn.training.few_shot import labelled_rows
 from metalearn.training.recipe import Recipe
 
 # Raise this when a change in the code gives other weights for the same settings and data.
@@ -96,10 +96,9 @@ class Stage(StoredRecord):
 
     def store(self, task: TaskData, split: str) -> TokenStore:
         """The rows of a split that the stage uses."""
-        store, recipe = task.store(split), self.recipe
-        if split == "train" and task.name == recipe.few_shot_task:
-            count = recipe.settings["examples_per_class"]
-            return store.per_class(count, generator(recipe.seed, Purpose.LABELLED))
+        store = task.store(split)
+        if split == "train" and task.name == self.recipe.few_shot_task and task.train_rows is None:
+            return labelled_rows(store, self.recipe)
         return store
 
     def corpus(self, tasks: list[str], split: str) -> Corpus:
