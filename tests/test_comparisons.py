@@ -10,6 +10,7 @@ import pytest
 from scipy import stats
 
 import metalearn
+from metalearn.config.grid import load_grid
 from metalearn.report.comparison import analyse_cells
 from metalearn.report.page import write_report
 from metalearn.report.sections import gain_table
@@ -258,3 +259,30 @@ def test_draws_compare_ways_to_adapt_and_not_stages_given_as_the_model(launched,
     ] * 2
     row = gains(given, "plain")[-1]
     assert (row["baseline"], row["verdict"]) == ("plain, by prototypes", "may be noise")
+
+
+def test_the_demo_gives_each_method_the_budget_of_its_baseline(tiny, tmp_path):
+    quick = {"tasks": ["topics-de"], "shots": [1], "draws": 1}
+    settings = {"model": tiny(), "out": tmp_path, "parallel.ranks": 1, "evaluate": quick}
+    metalearn.grid("demo", settings)
+    for method in ("reptile", "protonet"):
+        (row,) = gains(Manifest.load(tmp_path, "demo"), f"method={method}")
+        assert (row["baseline"], row["note"]) == ("method=supervised", "")
+
+
+@pytest.mark.parametrize("name", ["template", "small"])
+def test_the_grids_to_copy_have_seeds_and_a_plain_twin_of_each_cell(name):
+    def apart_from_the_method(cell):
+        first = cell.experiments[0]
+        assert len({one.seed for one in cell.experiments}) >= 3
+        assert not first.train or (first.train["epochs"] and "steps" not in first.train)
+        stages = [
+            {key: value for key, value in (stage or {}).items() if key not in ("method", "shot")}
+            for stage in (first.train, first.finetune)
+        ]
+        return stages, cell.labels.get("finetune")
+
+    cells = load_grid(name).cells()
+    plain = [cell for cell in cells if cell.labels.get("method", "supervised") == "supervised"]
+    twins = list(map(apart_from_the_method, plain))
+    assert all(apart_from_the_method(cell) in twins for cell in cells)

@@ -11,6 +11,7 @@ axes:
   languages: [[en], [en, es, de, fr]]
   shot: [4, 8]
   finetune: [none, supervised]
+  seed: [0, 1, 2]  # axes.seed=[0] takes a third of the time, and gives no verdicts
 
 rows:
   - {name: no transfer, settings: {train: null}}

@@ -6,7 +6,7 @@ target: mine
 
 model: FacebookAI/xlm-roberta-base
 sources: full  # or small, for a first look
-train: {epochs: 1}
+train: {epochs: 1}  # the same budget for every method, which equal `steps` would not be
 keep_models: best
 
 axes:
@@ -14,8 +14,8 @@ axes:
   languages: [[en], [en, es, de, fr]]
   shot: [4, 8]
   finetune: [none, supervised]  # none is the zero-shot score
-  seed: [0, 1, 2]
+  seed: [0, 1, 2]  # with one seed, the report cannot tell a gain from luck
 
 rows:
-  - name: no transfer
+  - name: no transfer  # the same fine-tuning, from the pretrained model
     settings: {train: null, finetune: {method: supervised}}
