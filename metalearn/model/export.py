@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from metalearn.model.heads import LABEL_HEADS, in_encoder
 from metalearn.model.network import Network, Weights
 from metalearn.model.pretrained import HEADS_FILE, tokenizer_files
 from metalearn.model.vocabulary import CompactEmbedding
-from metalearn.paths import exists
+from metalearn.paths import exists, is_dir, matching
 
 
 @torch.no_grad()
@@ -68,12 +68,26 @@ def export_weights(hf_model: Any, description: ModelDescription, folder: Path) -
 
 @contextmanager
 def writing_tensors(path: Path) -> Iterator[None]:
-    """Turn the error that safetensors has for a full disk into an OSError that names `path`."""
+    """Wrap the writing of a safetensors file at `path`, or of several in the folder `path`.
+
+    The library makes files that only their owner can read, and has its own error for a full disk.
+    """
     with naming(path):
         try:
             yield
         except SafetensorError as error:
             raise OSError(str(error)) from None
+        for file in matching(path, "*.safetensors") if is_dir(path) else [path]:
+            _give_usual_mode(file)
+
+
+def _give_usual_mode(file: Path) -> None:
+    """Copy the mode of a new file beside it, which follows the umask or the folder's ACL."""
+    new = file.with_suffix(".mode")
+    new.touch()
+    with suppress(PermissionError):  # some network disks have one mode for every file
+        shutil.copymode(new, file)
+    new.unlink()
 
 
 def _as_span_model(hf_model: Any) -> Any:

@@ -67,7 +67,7 @@ class _Cutter:
                 "Checkpoint %s is damaged (%s); going back to before it", checkpoint, damage
             )
             return
-        with publishing(to) as scratch, writing_tensors(to):
+        with publishing(to) as scratch, writing_tensors(scratch):
             scratch.mkdir()
             shutil.copyfile(checkpoint / "state.json", scratch / "state.json")
             for path in matching(checkpoint, "*.safetensors"):
