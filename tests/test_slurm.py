@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +30,8 @@ from tests.helpers import (
     write_config,
 )
 
-INSIDE = [str(ROOT / "slurm" / "test-cluster"), "run"]
+CLUSTER = str(ROOT / "slurm" / "test-cluster")
+INSIDE = [CLUSTER, "run"]
 needs_cluster = pytest.mark.skipif(
     subprocess.run([*INSIDE, "true"], capture_output=True).returncode != 0,
     reason=(
@@ -53,6 +55,10 @@ def slurm(*command):
     return subprocess.run(
         [*INSIDE, *map(str, command)], capture_output=True, text=True, check=True
     ).stdout
+
+
+def controller(action):
+    subprocess.run([CLUSTER, "controller", action], check=True)
 
 
 class Site:
@@ -90,7 +96,7 @@ class Site:
         return [
             one
             for one, words in commands.items()
-            if str(self.out / "slurm") in words and words[0] == sys.executable
+            if words[:1] == [sys.executable] and Path(words[-1]).parent == self.out / "slurm"
         ]
 
     def steps_logged(self):
@@ -126,7 +132,7 @@ def test_a_grid_with_dependencies_from_two_launchers_at_a_site_without_accountin
     assert "diverged" in next(stage["detail"] for stage in found if stage["state"] == "failed")
     assert (
         len(list(site.out.glob("jobs/*/*")))
-        == len(list(site.out.glob("slurm/*_submitted.pkl")))
+        == len(list(site.out.glob("slurm/*/*_submitted.pkl")))
         == 7
     )
     assert (site.out / "grids" / site.config.stem / "results.md").read_text().count("| 1/1 |") == 4
@@ -149,7 +155,49 @@ def test_queued_jobs_run_the_snapshot_and_arrays_are_split_at_the_sites_limit(si
     site.drain()
 
 
-def test_two_nodes_of_two_groups_and_two_shards_requeue_to_the_same_weights(site, monkeypatch):
+def test_cancel_spares_a_shared_parent_and_a_job_that_has_been_given_our_id(site):
+    def queue():
+        return sorted(slurm("squeue", "--noheader", "--format=%i").split())
+
+    def cancel(grid):
+        return cli_json("cancel", grid.config, prefix=INSIDE)
+
+    other = Site(site.base, site.folder)
+    other.config = site.folder / "other.yaml"
+    controller("reset")
+    site.launch({"train": ENDLESS, "finetune": {"steps": 1}}, sbatch={"hold": True})
+    other.launch({"train": ENDLESS, "finetune": {"steps": 2}}, sbatch={"hold": True})
+    parent, child = (stage["name"] for stage in site.stages())
+    assert cancel(site) == {"cancelled": [child], "kept": {parent: ["other"]}}
+    assert queue() == [stage["job"] for stage in other.stages()] == ["1", "3"]
+
+    controller("reset")
+    for _ in range(3):
+        slurm("sbatch", "--hold", f"--job-name={other.config.stem}", "--wrap=true")
+    assert other.states() == ["cancelled", "blocked"]
+    assert cancel(other)["cancelled"] == []
+    assert other.launch()["to_run"] == 2
+    assert len(cancel(other)["cancelled"]) == 2
+    assert queue() == ["1", "2", "3"]
+
+
+def submit_a_job_that_starts_when_told(folder):
+    """It goes on to srun once `folder/go` exists, and its task makes `folder/ran`."""
+    profile = PROFILE | {"gpus": "none", "setup": [f"until [ -e {folder}/go ]; do sleep 0.2; done"]}
+    program = f"""
+from pathlib import Path
+from metalearn.cluster.slurm import Slurm
+from metalearn.config.profile import Profile
+folder = Path({str(folder)!r})
+slurm = Slurm(Profile(**{profile}), folder, "late")
+slurm.submit(slurm.parameters(1), [(folder / "ran").touch])
+"""
+    slurm(sys.executable, "-c", program)
+
+
+def test_two_nodes_of_groups_and_shards_requeue_through_an_outage_to_the_same_weights(
+    site, monkeypatch
+):
     for name in ("HF_TOKEN", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.setenv(name, SECRET)
     train = OPTIMISER | {
@@ -166,16 +214,38 @@ def test_two_nodes_of_two_groups_and_two_shards_requeue_to_the_same_weights(site
         "parallel": {"ranks": 4, "shards": 2},
         "max_rows": {"dev": 20},
     }
-    site.launch(experiment, "wandb.mode=offline")
-    (stage,) = site.stages()
-    assert "NumNodes=2" in slurm("scontrol", "show", "job", stage["job"])
-    wait_for_a_step(site.out)
-    slurm("scancel", "--signal=USR2", stage["job"])
-    site.drain()
-    assert site.states() == ["done"]
+    write_config(site.config, site.base | experiment)
+    on_site = ["--cluster", write_config(site.folder / "site.yaml", PROFILE), "--wait", "--json"]
 
-    arguments = ["--cluster", site.folder / "site.yaml", "--wait", f"out={site.folder / 'calm'}"]
-    (calm,) = cli_json("run", site.config, *arguments, prefix=INSIDE)["stages"]
+    def run_and_wait(name, setting):
+        with (site.folder / f"{name}.log").open("w") as log:
+            command = [*INSIDE, *COMMAND, "run", site.config, setting, *on_site]
+            return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log)
+
+    def outage_was_met_by_all():
+        logs = [*site.folder.glob("*.log"), *site.folder.glob("**/slurm/*/*_0_log.out")]
+        return sum("Waiting for SLURM's controller" in log.read_text() for log in logs) == 4
+
+    # The outage meets a job that must requeue, a `--wait`, a job that starts, and a launch.
+    submit_a_job_that_starts_when_told(site.folder / "late")
+    runs = [run_and_wait("requeued", "wandb.mode=offline")]
+    wait_for(lambda: len(site.ranks()) == 4, pause=0.5)
+    assert "NumNodes=2" in slurm("scontrol", "show", "job", site.stages()[0]["job"])
+    controller("stop")
+    try:
+        (site.folder / "late" / "go").touch()
+        runs.append(run_and_wait("calm", f"out={site.folder / 'calm'}"))
+        ranks = site.ranks()
+        wait_for_a_step(site.out)
+        for rank in ranks:
+            rank.send_signal(signal.SIGUSR2)
+        wait_for(outage_was_met_by_all, seconds=90, pause=0.5)
+    finally:
+        controller("start")
+    (stage,), (calm,) = (json.loads(run.communicate()[0])["stages"] for run in runs)
+    site.drain()
+    assert site.states() == ["done"] and (site.folder / "late" / "ran").exists()
+
     requeued = {"dir": site.out / stage["name"]}
     first, second = starts(requeued)
     assert (first["groups"], first["shards"], first["engine"]) == (2, 2, "ZeroEngine")
@@ -342,7 +412,7 @@ def test_evaluations_run_in_one_job_behind_each_chain_and_reach_wandb(site):
         "running or queued" in cli("clean", site.config, "--yes", prefix=INSIDE, check=False).stderr
     )
     site.drain()
-    assert len(list(site.out.glob("slurm/*_submitted.pkl"))) == 4
+    assert len(list(site.out.glob("slurm/*/*_submitted.pkl"))) == 4
     assert cli_json("status", site.config, prefix=INSIDE)["evaluations"] == {
         "done": 19,
         "total": 19,

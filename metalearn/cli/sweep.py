@@ -51,7 +51,7 @@ def sweep(
     if not profile or trials_as_jobs:
         run_agents_here(agent, agents, None if profile else ranks)
     elif agents:
-        jobs = slurm.submit(parameters, [agent] * agents)
+        jobs = [job.id for job in slurm.submit(parameters, [agent] * agents)]
     emit(
         {"sweep": agent.sweep, "jobs": jobs},
         f"Sweep {agent.sweep}" + (f", agents in jobs {' '.join(jobs)}" if jobs else ""),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from metalearn.cluster.scheduler import SlurmJob
 from metalearn.files import write_text
 from metalearn.paths import exists, matching
 from metalearn.records import StoredRecord
@@ -22,9 +23,14 @@ class Submission(StoredRecord):
     grid: str | None = None
     slurm_id: str | None = None
     logs: Path | None = None
+    """The folder of the SLURM job's batch script and logs."""
     launcher: str | None = None
     evaluations: list[str] = []
     """Those that a stage's job will make once it has trained."""
+
+    @property
+    def slurm_job(self) -> SlurmJob | None:
+        return SlurmJob(self.slurm_id, self.logs) if self.slurm_id and self.logs else None
 
 
 @dataclass(frozen=True)
@@ -58,16 +64,17 @@ class Attempt:
     def cancelled(self) -> Path:
         return self.folder / "cancelled"
 
-    def claim(self, grid: str) -> None:
-        """Note that a grid waits for this attempt, whichever grid submitted it."""
-        (self.folder / f"{grid}.claim").touch()
+    def claim(self, launch: str, grid: str) -> None:
+        """Note that a launch of a grid waits for this attempt, whoever submitted it."""
+        write_text(self.folder / f"{launch}.claim", grid)
 
-    def withdraw_claim(self, grid: str) -> None:
-        (self.folder / f"{grid}.claim").unlink(missing_ok=True)
+    def withdraw_claim(self, launch: str) -> None:
+        (self.folder / f"{launch}.claim").unlink(missing_ok=True)
 
-    def claims(self) -> set[str]:
-        """The grids that wait for this attempt."""
-        return {path.name.removesuffix(".claim") for path in matching(self.folder, "*.claim")}
+    def claims(self) -> dict[str, str]:
+        """The launches that wait for this attempt, each with its grid."""
+        paths = matching(self.folder, "*.claim")
+        return {path.stem: path.read_text(encoding="utf-8") for path in paths}
 
     def cause_file(self, rank: int) -> Path:
         return self.folder / f"rank-{rank}.cause"

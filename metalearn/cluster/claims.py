@@ -1,12 +1,13 @@
-"""Jobs that grids share. One is stopped only when every grid that waits for it has cancelled."""
+"""Jobs that grids share. One is stopped only when all who wait for it have cancelled."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from metalearn.cluster.attempts import Attempt
 from metalearn.cluster.status import Status, cancel, submitted_by, survey
 from metalearn.paths import matching
+from metalearn.runs.job_tree import JobTree
 from metalearn.runs.locks import launch_lease
 from metalearn.runs.manifest import Manifest
 
@@ -32,23 +33,32 @@ def cancel_grid(manifest: Manifest, stage: str | None) -> Cancellation:
         for name, status in survey(jobs).items():
             if stage is None or stage in name or parents[name] in chosen:
                 chosen[name] = status
-        return withdraw(out, grid, chosen)
+        return _withdraw(out, chosen, lambda _, its_grid: its_grid == grid)
+
+
+def cancel_launch(jobs: JobTree, launch: str) -> None:
+    """Withdraw one launch from its jobs. Others of its grid, like a sweep's trials, keep theirs."""
+    with launch_lease(jobs.out):
+        _withdraw(jobs.out, survey(jobs), lambda other, _: other == launch)
 
 
 def _claimed_by(out: Path, grid: str) -> set[str]:
     attempts = {path.name: Attempt.latest(out, path.name) for path in matching(out / "jobs")}
-    return {name for name, attempt in attempts.items() if attempt and grid in attempt.claims()}
+    return {name for name, one in attempts.items() if one and grid in one.claims().values()}
 
 
-def withdraw(out: Path, grid: str, statuses: Mapping[str, Status]) -> Cancellation:
-    """Drop the grid's claim on these jobs, and stop those that no other grid waits for."""
-    kept = {}
+def _withdraw(
+    out: Path, statuses: Mapping[str, Status], is_ours: Callable[[str, str], bool]
+) -> Cancellation:
+    """Drop the claims whose launch and grid are ours, and stop the jobs that have no other."""
+    kept: dict[str, set[str]] = {}
     for name, status in statuses.items():
-        if status.live and status.attempt:
-            status.attempt.withdraw_claim(grid)
-            others = [one for one in status.attempt.claims() if Manifest.is_launched(out, one)]
-            if others:
-                kept[name] = sorted(others)
-    return Cancellation(
-        cancel({name: statuses[name] for name in statuses if name not in kept}), kept
-    )
+        if not (status.live and status.attempt):
+            continue
+        for launch, grid in status.attempt.claims().items():
+            if is_ours(launch, grid):
+                status.attempt.withdraw_claim(launch)
+            elif Manifest.is_launched(out, grid):
+                kept.setdefault(name, set()).add(grid)
+    cancelled = cancel({name: statuses[name] for name in statuses if name not in kept})
+    return Cancellation(cancelled, {name: sorted(grids) for name, grids in kept.items()})

@@ -117,6 +117,7 @@ def _scheduler(experiment: Experiment, profile: Profile) -> str:
 
 
 def _ranks_in_a_job(experiment: Experiment, profile: Profile, wait_seconds: float) -> str:
+    scheduler.command("sinfo")  # to report an outage at once, where submitting would wait it out
     out = experiment.out
     slurm = Slurm(profile.model_copy(update={"time": min(profile.time, 10)}), out, "doctor")
     attempt = Attempt.new(out, "doctor")
@@ -126,7 +127,7 @@ def _ranks_in_a_job(experiment: Experiment, profile: Profile, wait_seconds: floa
     (job,) = slurm.submit(
         slurm.parameters(experiment.parallel.ranks), [StageTask(str(attempt.folder), 0)]
     )
-    attempt.submit(Submission(slurm_id=job, logs=slurm.logs))
+    attempt.submit(Submission(slurm_id=job.id, logs=job.folder))
     deadline = time.monotonic() + wait_seconds
     try:
         while (status := survey(JobTree(out, {"doctor": None}))["doctor"]).live and not exists(
@@ -134,14 +135,15 @@ def _ranks_in_a_job(experiment: Experiment, profile: Profile, wait_seconds: floa
         ):
             if time.monotonic() > deadline:
                 raise UserError(
-                    f"test job {job} is still {status.state} ({status.detail}). Try a longer --wait"
+                    f"test job {job.id} is still {status.state} ({status.detail}). "
+                    "Try a longer --wait"
                 )
             time.sleep(3)
     finally:
         cancel(survey(JobTree(out, {"doctor": None})))
     if not exists(attempt.outcome):
         raise UserError(
-            f"test job {job} {status.state}: "
+            f"test job {job.id} {status.state}: "
             f"{status.detail or 'it left no log; is `out` on a shared disk?'}"
         )
     return _RANKS.format(**attempt.findings())

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from metalearn.cluster.claims import withdraw
+from metalearn.cluster.claims import cancel_launch
 from metalearn.cluster.gather import gather
 from metalearn.cluster.job import Action, Job
 from metalearn.cluster.launch import Launch
 from metalearn.cluster.machine import jobs_at_once
 from metalearn.cluster.pool import run_on_local_ranks
+from metalearn.cluster.scheduler import Unanswered
 from metalearn.cluster.status import Status, survey
 from metalearn.config.grid import Cell, Grid
 from metalearn.config.profile import Profile
@@ -147,23 +148,33 @@ def _submit(experiment: Experiment, name: str, profile: Profile, wait: bool) -> 
     before = _Before.of(plan, plan.add(experiment, name))
     launch = Launch(Grid(name, experiment.model_dump(mode="json"), Path.cwd(), {}, None), profile)
     launch.go()
-    statuses = _wait(launch.tree, launch.grid.name) if wait else survey(launch.tree)
+    statuses = _wait(launch.tree, launch.id) if wait else survey(launch.tree)
     return _results(experiment, before, statuses)
 
 
-def _wait(jobs: JobTree, grid: str) -> dict[str, Status]:
-    """Block until the jobs have ended. A signal cancels those that no other grid waits for."""
+def _wait(jobs: JobTree, launch: str) -> dict[str, Status]:
+    """Block until the jobs have ended. A signal cancels those that no other launch waits for."""
+
+    def look() -> dict[str, Status]:
+        """The jobs go on without the controller, so no outage is long enough to end the wait."""
+        while True:
+            try:
+                return survey(jobs)
+            except Unanswered:
+                if stop:
+                    raise
+
     with stop_requests() as stop:
-        statuses = survey(jobs)
+        statuses = look()
         while any(status.live for status in statuses.values()):
             for _ in range(_SECONDS_BETWEEN_SQUEUES):
                 time.sleep(1)
                 if stop or not jobs.to_run():
                     break
             if stop:
-                withdraw(jobs.out, grid, statuses)
+                cancel_launch(jobs, launch)
                 raise Interrupted("The jobs were cancelled")
-            statuses = survey(jobs)
+            statuses = look()
     for name, status in statuses.items():
         if status.state != "done":
             raise UserError(f"{name} {status.state}: {status.detail}".removesuffix(": "))

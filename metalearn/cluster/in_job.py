@@ -75,7 +75,7 @@ class StageTask:
         while stop.signal != signal.SIGTERM:
             time.sleep(0.1)
         with suppress(UserError):
-            while scheduler.job_facts(_job_id())["JobState"] == "RUNNING":  # a grace period
+            while _state() == "RUNNING":  # a grace period
                 time.sleep(5)
             if not (exists(attempt.outcome) or exists(attempt.cancelled)):
                 requeue_unless_cancelled(self.max_requeues)
@@ -92,7 +92,9 @@ def restarts() -> int:
 
 def requeue_unless_cancelled(max_requeues: int) -> bool:
     """Call after a signal. Returns False if the signal was someone's `scancel`."""
-    with _REQUEUEING:
+
+    def look_and_requeue() -> bool:
+        # A request that got no answer may have been carried out, so each try looks first.
         facts = scheduler.job_facts(_job_id())
         if int(facts["Restarts"]) > restarts():
             return True  # it has been done
@@ -104,6 +106,13 @@ def requeue_unless_cancelled(max_requeues: int) -> bool:
         log.info("Requeueing job %s", _job_id())
         scheduler.command("scontrol", "requeue", _job_id())
         return True
+
+    with _REQUEUEING:
+        return scheduler.outwait(look_and_requeue, for_ever=True)
+
+
+def _state() -> str:
+    return scheduler.outwait(lambda: scheduler.job_facts(_job_id()), for_ever=True)["JobState"]
 
 
 def _job_id() -> str:

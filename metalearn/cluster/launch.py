@@ -45,6 +45,7 @@ class Launch:
     jobs: int | None = None
     dry_run: bool = False
 
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:12], init=False)
     plan: Plan = field(init=False)
     manifest: Manifest = field(init=False)
     chosen: list[Cell] = field(init=False)
@@ -178,7 +179,7 @@ class Launch:
         cancel(self._doomed)
         for status in self.statuses.values():
             if status.live and status.attempt:
-                status.attempt.claim(name)
+                status.attempt.claim(self.id, name)
 
     def _model_of(self, job: str) -> PlannedModel:
         batch = self.tree.batches.get(job)
@@ -208,19 +209,18 @@ class Launch:
         attempt, work = Attempt.new(self.plan.out, name), self._work(name)
         job = Job(runtime=self._model_of(name).runtime, work=[work], group=self.grid.name)
         attempt.job.write_text(job.model_dump_json(), encoding="utf-8")
-        attempt.claim(self.grid.name)
+        attempt.claim(self.id, self.grid.name)
         evaluations = work.evaluations if work.stage else []
         return attempt, Submission(grid=self.grid.name, evaluations=evaluations)
 
     def _take_local_jobs(self, until_done: ExitStack) -> dict[str, LocalJob]:
-        launcher = uuid.uuid4().hex[:12]
-        lock = Lock(launcher_lock(self.plan.out, launcher))
+        lock = Lock(launcher_lock(self.plan.out, self.id))
         lock.try_to_take()  # its name is new, so nobody has it
         until_done.callback(lock.release)
         local_jobs, parents = {}, self.tree.parents
         for name in self.started:
             attempt, submission = self._attempt(name)
-            attempt.submit(submission.model_copy(update={"launcher": launcher}))
+            attempt.submit(submission.model_copy(update={"launcher": self.id}))
             ranks = self._model_of(name).runtime.parallel.ranks
             local_jobs[name] = LocalJob(attempt, parents[name], ranks)
         return local_jobs

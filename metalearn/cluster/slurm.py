@@ -4,8 +4,10 @@ import math
 import os
 import shlex
 import sys
+import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from metalearn.cluster import scheduler
 from metalearn.cluster.arrays import Array
 from metalearn.cluster.attempts import Attempt, Submission
 from metalearn.cluster.in_job import StageTask
+from metalearn.cluster.scheduler import SlurmJob
 from metalearn.cluster.snapshot import snapshot_path, take_snapshot
 from metalearn.config.profile import Profile
 from metalearn.errors import UserError
@@ -32,7 +35,7 @@ class Slurm:
                 f"SLURM cannot write logs under {str(out)!r}: choose an `out` with no %, \\ or "
                 "line break"
             )
-        self.profile, self.logs, self._code = profile, out / "slurm", snapshot_path(out)
+        self.profile, self._logs, self._code = profile, out / "slurm", snapshot_path(out)
         self._name = name
 
     def parameters(self, ranks: int, one_task: bool = False) -> dict[str, Any]:
@@ -85,12 +88,14 @@ class Slurm:
         modules = [
             f"module load {shlex.quote(module)} || exit 1" for module in self.profile.modules
         ]
+        code = shlex.quote(str(self._code))
+        wait = "from metalearn.cluster.scheduler import await_controller; await_controller()"
         return [
             *self.profile.setup,
             *modules,
             # The snapshot must win over the checkout, which may be the working directory.
-            "export PYTHONSAFEPATH=1 "
-            f"PYTHONPATH={shlex.quote(str(self._code))}${{PYTHONPATH:+:$PYTHONPATH}}",
+            f"export PYTHONSAFEPATH=1 PYTHONPATH={code}${{PYTHONPATH:+:$PYTHONPATH}}",
+            shlex.join([sys.executable, "-c", wait]),
         ]
 
     def array_parameters(
@@ -106,10 +111,10 @@ class Slurm:
 
     def script(self, parameters: dict[str, Any], count: int = 1) -> str:
         """What `submit` would hand to sbatch. It needs no cluster."""
-        python, logs = shlex.quote(sys.executable), shlex.quote(str(self.logs))
-        command = f"{python} -u -m submitit.core._submit {logs}"
+        folder = self._logs / "SUBMISSION"
+        command = shlex.join([sys.executable, "-u", "-m", "submitit.core._submit", str(folder)])
         return _make_sbatch_string(
-            command, self.logs, map_count=count if count > 1 else None, **parameters
+            command, folder, map_count=count if count > 1 else None, **parameters
         )
 
     def scripts(self, arrays: Sequence[Array], job_of: Mapping[str, str]) -> list[str]:
@@ -126,16 +131,32 @@ class Slurm:
             for array in arrays
         ]
 
-    def submit(self, parameters: dict[str, Any], tasks: Sequence[Callable[[], None]]) -> list[str]:
+    def submit(
+        self, parameters: dict[str, Any], tasks: Sequence[Callable[[], None]]
+    ) -> list[SlurmJob]:
+        """Submit the tasks as one job or array, and wait out any outage of the controller."""
         scheduler.command("sbatch", "--version")
         take_snapshot(self._code)
-        executor = submitit.SlurmExecutor(self.logs)
-        executor.update_parameters(**parameters)
-        try:
-            with _outside_any_job():
-                return [job.job_id for job in executor.submit_array(list(tasks))]
-        except FailedJobError as error:
-            raise UserError(f"sbatch refused the job: {' '.join(str(error).split())}") from None
+        unanswered: list[Path] = []
+
+        def try_once() -> list[SlurmJob]:
+            folder = self._logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
+            executor = submitit.SlurmExecutor(folder)
+            executor.update_parameters(**parameters)
+            try:
+                with _outside_any_job():
+                    return [SlurmJob(job.job_id, folder) for job in executor.submit_array(tasks)]
+            except FailedJobError as error:
+                unanswered.append(folder)
+                raise scheduler.failure(f"sbatch refused the job: {error}") from None
+
+        jobs = scheduler.outwait(try_once)
+        # An sbatch that got no answer may have been accepted. Its job can do no work, as submitit
+        # hands over the task only once it has the id, but it holds a place in the queue.
+        if unanswered:
+            with suppress(UserError):  # the jobs that count are in, and must be recorded
+                scheduler.cancel([job for job in scheduler.live_jobs() if job.folder in unanswered])
+        return jobs
 
     def submit_arrays(
         self,
@@ -155,9 +176,9 @@ class Slurm:
                     f"{error} ({queued} jobs were submitted; launch again for the rest)"
                 ) from None
             for (one, submission), job in zip(attempts, jobs, strict=True):
-                one.submit(submission.model_copy(update={"slurm_id": job, "logs": self.logs}))
-            job_of |= dict(zip(array.jobs, jobs, strict=True))
-            ids.append(jobs[0].partition("_")[0])
+                one.submit(submission.model_copy(update={"slurm_id": job.id, "logs": job.folder}))
+            job_of |= {name: job.id for name, job in zip(array.jobs, jobs, strict=True)}
+            ids.append(jobs[0].id.partition("_")[0])
 
 
 @contextmanager

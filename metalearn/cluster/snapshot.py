@@ -5,23 +5,24 @@ from pathlib import Path
 
 from metalearn.config.documents import BUILT_IN_ROOT, PACKAGE
 from metalearn.files import digest, file_digest, publishing
-from metalearn.paths import descendants, exists
+from metalearn.paths import descendants, exists, is_file
 from metalearn.training.software import COMMIT_FILE, commit
 
 
 def _files() -> dict[Path, Path]:
-    """Map each path in a snapshot to the source file or built-in config that is copied there."""
-    code = {
-        path.relative_to(PACKAGE): path
-        for path in descendants(PACKAGE)
-        if path.suffix in (".py", ".html")
-    }
-    built_in = [
-        path
+    """Map each path in a snapshot to the file that is copied there."""
+    places = {path.relative_to(PACKAGE): path for path in descendants(PACKAGE)}
+    # A checkout holds the built-in files beside the package, where users may keep models too.
+    places |= {
+        path.relative_to(BUILT_IN_ROOT): path
         for path in descendants(BUILT_IN_ROOT / "configs")
         if path.suffix in (".yaml", ".tsv", ".json", ".jsonl")
-    ]
-    return code | {path.relative_to(BUILT_IN_ROOT): path for path in built_in}
+    }
+    return {
+        place: path
+        for place, path in places.items()
+        if "__pycache__" not in place.parts and is_file(path)
+    }
 
 
 def snapshot_path(out: Path) -> Path:

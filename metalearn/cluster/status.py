@@ -51,8 +51,8 @@ def survey(jobs: JobTree) -> dict[str, Status]:
         job, started = submission.slurm_id, exists(attempt.log())
         if exists(attempt.cancelled):
             return Status("cancelled", progress, attempt, job)
-        if job and job in live_jobs():
-            state, reason = live_jobs()[job]
+        if submission.slurm_job and submission.slurm_job in live_jobs():
+            state, reason = live_jobs()[submission.slurm_job]
             if state == "PENDING":
                 return Status("queued", "" if reason == "None" else reason, attempt, job)
             return Status("running", progress, attempt, job)
@@ -99,8 +99,11 @@ def anything_under_way(out: Path) -> list[str]:
 def cancel(statuses: Mapping[str, Status]) -> list[str]:
     """Stop the live jobs. They save if they can, and nothing requeues them."""
     live = {name: status for name, status in statuses.items() if status.live}
+    slurm_jobs = set()
     for status in live.values():
         if status.attempt:
             status.attempt.cancelled.touch()
-    scheduler.cancel(status.job for status in live.values() if status.job)
+            if (submission := status.attempt.submission()) and submission.slurm_job:
+                slurm_jobs.add(submission.slurm_job)
+    scheduler.cancel(slurm_jobs)
     return list(live)
