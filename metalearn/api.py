@@ -6,12 +6,13 @@ from typing import Any
 
 lazy import pandas
 
-from metalearn.config.documents import Document
+from metalearn.config.documents import EXPERIMENTS, Document, locate
 from metalearn.config.experiment import load_experiment
 from metalearn.config.grid import Grid, load_grid
 from metalearn.config.profile import load_profile, site_settings
 from metalearn.errors import UserError
 from metalearn.paths import exists, is_dir, is_file
+from metalearn.runs.grid_names import find_record, unused_name
 from metalearn.runs.manifest import Manifest
 lazy from metalearn.cluster.experiment import run_experiment
 lazy from metalearn.cluster.launch import Launch
@@ -33,10 +34,12 @@ def run(
 
     With a `cluster`, the jobs are submitted, and the call returns at once unless it is to `wait`.
     """
-    name = "experiment" if isinstance(config, Mapping) else Path(config).stem
     profile = load_profile(cluster)
     experiment = load_experiment(config, overrides, site_settings(profile))
-    return run_experiment(experiment, name, profile, wait)
+    if isinstance(config, Mapping):
+        return run_experiment(experiment, "experiment", profile, wait)
+    file = locate(config, EXPERIMENTS)
+    return run_experiment(experiment, file.stem, profile, wait, file)
 
 
 def grid(
@@ -63,9 +66,10 @@ def results(
     """A launched grid's scores, with a row for each cell, seed, evaluation and split.
 
     `grid` is its file, name or folder, and by default the latest. `score` is the task's main
-    metric, in percent.
+    metric, in percent. `stale` marks the rows whose data, model or code has changed since.
     """
-    return pandas.DataFrame(evaluation_rows(cell_results(find_launched(grid, overrides, cluster))))
+    manifest = find_launched(grid, overrides, cluster)
+    return pandas.DataFrame(evaluation_rows(cell_results(manifest, online=True)))
 
 
 def launch(
@@ -128,7 +132,8 @@ def find_out(
     if not is_file(Path(grid)) and is_dir(out / "grids" / grid):
         return out, str(grid)
     loaded = load_grid(grid, changes, profile)
-    return loaded.runtime.out, loaded.name
+    out = loaded.runtime.out
+    return out, find_record(out, loaded.name, loaded.file) or unused_name(out, loaded.name)
 
 
 def find_launched(grid: str | Path | None, overrides: Overrides, cluster: Cluster) -> Manifest:

@@ -3,11 +3,16 @@
 import difflib
 from collections.abc import Iterable
 
+from metalearn.credentials import redact
+
 EXIT_INTERRUPTED = 75  # EX_TEMPFAIL: running the same command again carries on
 
 
 class UserError(Exception):
     """Something that the user can put right: a setting, a file, a model, a rate that diverged."""
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(redact(str(message)))  # messages quote settings, and end up in logs
 
 
 class NotOnDisk(UserError):
@@ -33,4 +38,4 @@ def describe(error: BaseException) -> str:
     """One line that says what went wrong."""
     if isinstance(error, UserError | Interrupted):
         return str(error)
-    return f"{type(error).__name__}: {error}".splitlines()[0]
+    return redact(f"{type(error).__name__}: {error}".splitlines()[0])

@@ -39,6 +39,11 @@ def figure_text(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}"
 
 
+def size_text(count: int) -> str:
+    """A number of bytes."""
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
 def metrics_text(scores: dict[str, Any]) -> str:
     """A split's scores in a line. DROP's `em` and `f1` only repeat one of its two metrics."""
     hidden = ("n", "em", "f1") if "official_f1" in scores else ("n",)

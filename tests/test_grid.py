@@ -98,9 +98,9 @@ def test_a_dry_run_needs_no_data_or_model_and_writes_nothing(elsewhere, name):
 def test_the_disk_estimate_counts_each_of_reptiles_adam_states(base):
     train = {"method": "reptile", "tasks": ["nli-en"], "queue": 6, "steps": 1}
     disk = dry_run(grid_of(base | {"train": train})).disk
-    assert disk.checkpoints == 3 * disk.models * (
-        2 + 1 + 2 * 6
-    )  # weights and best weights, velocity, moments
+    plain = dry_run(grid_of(base | {"train": {"tasks": ["nli-en"], "steps": 1}})).disk
+    # The weights and the best weights; then the velocity and each task's moments, or one pair.
+    assert disk.checkpoints / plain.checkpoints == (2 + 1 + 2 * 6) / (2 + 2)
 
 
 def test_axes_cross_and_shared_stages_stand_once(elsewhere):

@@ -7,7 +7,8 @@ import pytest
 from tests.helpers import ROOT
 
 LAYERS = [
-    {"errors", "files", "formats", "messages", "paths", "process", "records"},
+    {"errors", "files", "formats", "messages", "paths", "process", "records"}
+    | {"credentials", "user_code"},
     {"config"},
     {"data"},
     {"model"},

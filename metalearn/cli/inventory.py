@@ -10,6 +10,7 @@ from metalearn.cli.common import Cluster, Json, Launched, emit, name_and_setting
 from metalearn.errors import UserError
 lazy from metalearn import api
 lazy from metalearn.cluster.status import anything_under_way
+lazy from metalearn.formats import size_text
 lazy from metalearn.runs.inventory import Item, inventory, remove_item
 lazy from metalearn.runs.locks import launch_lease
 lazy from metalearn.runs.manifest import Manifest
@@ -22,7 +23,7 @@ def list_contents(
     out, _ = api.find_out(*name_and_settings(arguments), cluster)
     rows, grids = _rows(inventory(out)), [grid.name for grid in Manifest.every(out)]
     total = sum(row["bytes"] for row in rows)
-    text = f"{_table(rows)}\n\n{_size(total)} in {out}. Grids: {', '.join(grids) or 'none'}"
+    text = f"{_table(rows)}\n\n{size_text(total)} in {out}. Grids: {', '.join(grids) or 'none'}"
     emit({"out": str(out), "bytes": total, "grids": grids, "items": rows}, text, as_json)
 
 
@@ -47,7 +48,7 @@ def clean(
             as_json,
         )
         return
-    typer.echo(f"{_table(rows)}\n\nNo grid needs these {_size(total)}.", err=as_json)
+    typer.echo(f"{_table(rows)}\n\nNo grid needs these {size_text(total)}.", err=as_json)
     agreed = yes or (sys.stdin.isatty() and typer.confirm("Remove them?", err=True))
     if agreed:
         with launch_lease(out):
@@ -75,10 +76,6 @@ def _rows(items: list[Item]) -> list[dict[str, Any]]:
 
 def _table(rows: list[dict[str, Any]]) -> str:
     lines = [
-        (row["kind"], row["name"], _size(row["bytes"]), ", ".join(row["grids"])) for row in rows
+        (row["kind"], row["name"], size_text(row["bytes"]), ", ".join(row["grids"])) for row in rows
     ]
     return table(["what", "name", "size", "needed by"], lines)
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -12,15 +12,16 @@ lazy from metalearn.runs.manifest import Manifest
 lazy from metalearn.runs.results import cell_results
 
 _LISTED_JOBS = 40
-_WORST_FIRST = ("failed", "running", "blocked", "cancelled", "queued")
+_WORST_FIRST = ("failed", "running", "blocked", "cancelled", "queued", "new")
 
 
 def status(arguments: Launched = None, cluster: Cluster = None, as_json: Json = False) -> None:
     """Show a grid's results so far, and what is running, queued or failed."""
     manifest = api.find_launched(*name_and_settings(arguments), cluster)
-    statuses, parents = survey(manifest.jobs), manifest.jobs.parents
+    tree = manifest.jobs
+    statuses, parents = survey(tree), tree.parents
     if not as_json:
-        emit({}, describe_grid(manifest, statuses), as_json)
+        emit({}, describe_grid(manifest, statuses, online=True), as_json)
         return
     jobs = [
         {
@@ -34,6 +35,7 @@ def status(arguments: Launched = None, cluster: Cluster = None, as_json: Json = 
     ]
     stages = [job for job in jobs if job["name"] in manifest.parents]
     done, total = _evaluations_done(manifest)
+    results = cell_results(manifest, online=True)
     report = {
         "grid": manifest.name,
         "counts": Counter(stage["state"] for stage in stages),
@@ -41,15 +43,15 @@ def status(arguments: Launched = None, cluster: Cluster = None, as_json: Json = 
         "evaluations": {"done": done, "total": total},
         "evaluation_jobs": [job for job in jobs if job["name"] in manifest.batches],
         "cells": [
-            {"labels": one.cell.labels, "stages": one.cell.stages, **one.figures}
-            for one in cell_results(manifest)
+            {"labels": one.cell.labels, "stages": one.cell.stages, **one.figures} for one in results
         ],
+        "stale": {one.cell.name: one.stale for one in results if one.stale},
     }
     emit(report, "", as_json)
 
 
-def describe_grid(manifest: Manifest, statuses: dict[str, Status]) -> str:
-    results = cell_results(manifest)
+def describe_grid(manifest: Manifest, statuses: dict[str, Status], online: bool = False) -> str:
+    results = cell_results(manifest, online)
     parts = [
         *map(titled, readable_shot_tables(results)),
         table(*readable_rows(results)),
@@ -59,7 +61,7 @@ def describe_grid(manifest: Manifest, statuses: dict[str, Status]) -> str:
         (name, one.state, one.job or "", one.detail)
         for state in _WORST_FIRST
         for name, one in statuses.items()
-        if one.state == state
+        if one.state == state and (state != "new" or one.detail)
     ]
     if notable:
         parts.append(table(["name", "state", "job", ""], notable[:_LISTED_JOBS]))

@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,13 @@ from metalearn.engine.signals import stop_requests
 from metalearn.engine.world import joined_world
 from metalearn.errors import Interrupted, UserError
 from metalearn.runs.execute import Work
-from metalearn.runs.folders import StageFolder, finished_evaluations
+from metalearn.runs.folders import StageFolder, finished_evaluations, model_digest
+from metalearn.runs.grid_names import find_record, named
+from metalearn.runs.grid_plan import cell_record
 from metalearn.runs.job_tree import JobTree
 from metalearn.runs.locks import launch_lease
 from metalearn.runs.manifest import Manifest
-from metalearn.runs.plan import Plan, PlannedExperiment, cell_record
+from metalearn.runs.plan import Plan, PlannedExperiment
 from metalearn.runs.prepare import Preparer
 from metalearn.runs.results import model_results
 from metalearn.tracking.runs import in_sweep, log_summary, tracked_trial
@@ -43,6 +45,8 @@ class _Before:
 
     planned: PlannedExperiment
     to_train: list[str]
+    to_check: list[str]
+    digests: dict[str, str | None]
     evaluated: dict[str, set[str]]
     manifest: Manifest | None = None
 
@@ -51,15 +55,20 @@ class _Before:
         cls, plan: Plan, planned: PlannedExperiment, manifest: Manifest | None = None
     ) -> _Before:
         evaluated = {model: finished_evaluations(plan.out, model) for model in plan.wanted}
-        return cls(planned, plan.jobs.to_run(), evaluated, manifest)
+        jobs = replace(plan.jobs, kept=[planned.last_model])
+        to_train = jobs.to_run()
+        digests = {model: model_digest(plan.out, model) for model in plan.wanted}
+        return cls(planned, to_train, jobs.to_check(to_train), digests, evaluated, manifest)
 
 
 def run_experiment(
-    experiment: Experiment, name: str, profile: Profile | None, wait: bool
+    experiment: Experiment, name: str, profile: Profile | None, wait: bool, file: Path | None = None
 ) -> dict[str, Any]:
     """Run or submit an experiment, and return the results that `metalearn.run` returns."""
     if not in_sweep() or os.environ.get("RANK", "0") != "0":
-        return _submit(experiment, name, profile, wait) if profile else run_here(experiment, name)
+        if profile:
+            return _submit(experiment, name, profile, wait, file)
+        return run_here(experiment, name, file)
     # A trial is one W&B run, kept by this process, so the stages open none of their own.
     plan = Plan(experiment)
     planned = plan.add(experiment, name)
@@ -74,7 +83,7 @@ def run_experiment(
         return run_here(untracked, name)
 
 
-def run_here(experiment: Experiment, name: str) -> dict[str, Any]:
+def run_here(experiment: Experiment, name: str, file: Path | None = None) -> dict[str, Any]:
     """Run an experiment on this machine.
 
     One with `evaluate` is recorded as a grid of one cell, so that it has a report.
@@ -85,16 +94,18 @@ def run_here(experiment: Experiment, name: str) -> dict[str, Any]:
         planned = plan.add(experiment, name)
         if experiment.evaluate and not in_sweep():
             cell = cell_record(Cell({"row": name}, [experiment]), [planned])
-            manifest = plan.manifest(_record_name(plan.out, name), [cell], runtime)
+            manifest = plan.manifest(_record_name(plan.out, name, file), [cell], runtime)
             with launch_lease(plan.out):
+                manifest = named(manifest, file)
                 manifest.save()
         for stage in plan.stages:
             StageFolder(plan.out, stage).tidy_after_a_kill()
         before, work = _Before.of(plan, planned, manifest), []
         for model, wanted in plan.wanted.items():
-            if model in before.to_train:
-                work.append(plan.models[model].training(wanted))
-            if model in before.to_train or wanted - before.evaluated[model]:
+            may_train = model in before.to_train or model in before.to_check
+            if may_train:
+                work.append(plan.models[model].training(wanted, model in before.to_check))
+            if may_train or wanted - before.evaluated[model]:
                 work.append(plan.models[model].evaluating(wanted))
         return before, Job(runtime=runtime, work=work, group=name)
 
@@ -108,9 +119,10 @@ def run_here(experiment: Experiment, name: str) -> dict[str, Any]:
     return _results(experiment, before, {})
 
 
-def _record_name(out: Path, name: str) -> str:
-    """The experiment's name, unless a grid with other cells or seeds has that name."""
-    cells = Manifest.load(out, name).cells if Manifest.is_launched(out, name) else []
+def _record_name(out: Path, name: str, file: Path | None) -> str:
+    """The experiment's name, unless its file was launched as a grid with other cells or seeds."""
+    record = find_record(out, name, file)
+    cells = Manifest.load(out, record).cells if record else []
     is_taken = any(cell.labels != {"row": name} or len(cell.models) > 1 for cell in cells)
     return f"{name}-run" if is_taken else name
 
@@ -143,10 +155,13 @@ def _on_ranks[T](
         return prepared, run_on_local_ranks(job) if job.work else {}
 
 
-def _submit(experiment: Experiment, name: str, profile: Profile, wait: bool) -> dict[str, Any]:
+def _submit(
+    experiment: Experiment, name: str, profile: Profile, wait: bool, file: Path | None = None
+) -> dict[str, Any]:
     plan = Plan(experiment)
     before = _Before.of(plan, plan.add(experiment, name))
-    launch = Launch(Grid(name, experiment.model_dump(mode="json"), Path.cwd(), {}, None), profile)
+    name, settings = _record_name(plan.out, name, file), experiment.model_dump(mode="json")
+    launch = Launch(Grid(name, settings, Path.cwd(), {}, None, file), profile)
     launch.go()
     statuses = _wait(launch.tree, launch.id) if wait else survey(launch.tree)
     return _results(experiment, before, statuses)
@@ -190,9 +205,10 @@ def _results(
     pending = 0
     for name, wanted in planned.evaluations.items():
         model = model_results(experiment.out, name, wanted)
+        is_same = before.digests[name] == model_digest(experiment.out, name)
         about = {
             "dir": str(StageFolder(experiment.out, name).path),
-            "reused": name not in before.to_train,
+            "reused": name not in before.to_train and is_same,
         }
         if name in statuses:
             about["state"] = statuses[name].state
@@ -205,6 +221,6 @@ def _results(
             stages.append(model.stage.scored_by(scored, experiment.target).stored() | about)
         for one in model.evaluations:
             where = {"stage": model.stage and name, "dir": str(model.folder(one).path)}
-            reused = one.name in before.evaluated[name]
+            reused = one.name in before.evaluated[name] and is_same
             evaluations.append(one.stored() | where | {"reused": reused})
     return {"stages": stages, "evaluations": evaluations, "evaluations_pending": pending}

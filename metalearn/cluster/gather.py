@@ -2,9 +2,9 @@
 
 from metalearn.cluster.status import submitted_by, survey
 from metalearn.report.tables import write_tables
-from metalearn.runs.disk import prune_models
 from metalearn.runs.manifest import Manifest
 from metalearn.runs.results import cell_results
+from metalearn.runs.retention import prune_models
 
 
 def gather(manifest: Manifest) -> None:
@@ -14,7 +14,10 @@ def gather(manifest: Manifest) -> None:
         write_tables(manifest, results)
         written = results
     if manifest.keep_models != "all":
-        prune_models(manifest, submitted_by(manifest.out, manifest.name))
+        # Another grid's model may have been waiting for this one. A plain `run`'s is left alone.
+        out = manifest.out
+        pruning = [grid.name for grid in Manifest.every(out) if grid.keep_models != "all"]
+        prune_models(out, {job for grid in pruning for job in submitted_by(out, grid)})
 
 
 def is_settled(manifest: Manifest) -> bool:

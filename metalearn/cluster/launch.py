@@ -20,13 +20,15 @@ from metalearn.config.profile import Profile
 from metalearn.errors import UserError
 from metalearn.evaluation.adapt import adaptation
 from metalearn.files import digest
-from metalearn.runs.disk import DiskEstimate, estimate_disk, model_bytes
+from metalearn.runs.disk import DiskEstimate, estimate_disk
 from metalearn.runs.execute import Work
 from metalearn.runs.folders import StageFolder, finished_evaluations
+from metalearn.runs.grid_names import named
+from metalearn.runs.grid_plan import plan_grid
 from metalearn.runs.job_tree import EvaluationBatch, JobTree
 from metalearn.runs.locks import Lock, launch_lease
 from metalearn.runs.manifest import Manifest
-from metalearn.runs.plan import Plan, PlannedModel, plan_grid
+from metalearn.runs.plan import Plan, PlannedModel
 from metalearn.tracking.runs import log_summary
 lazy from metalearn.cluster.slurm import Slurm
 
@@ -55,6 +57,8 @@ class Launch:
     """The status of each of those jobs before this launch."""
     to_run: list[str] = field(init=False)
     """The stages that this launch starts."""
+    to_check: list[str] = field(init=False)
+    """The finished stages after those, which are trained again if their parents' weights change."""
     batches_to_run: list[str] = field(init=False)
     evaluations_to_run: int = field(init=False)
     disk: DiskEstimate = field(init=False)
@@ -62,7 +66,7 @@ class Launch:
 
     @property
     def started(self) -> list[str]:
-        return [*self.to_run, *self.batches_to_run]
+        return [job for job in self.tree.parents if job in self._starting]
 
     def go(self) -> None:
         """Submit the jobs and return or, on this machine, return when they have ended."""
@@ -73,12 +77,14 @@ class Launch:
         self._check_layouts(rank_counts)
         self.plan, self.manifest = plan_grid(grid, cells, self.chosen, self.dry_run)
         if self.dry_run:
+            self._take_name()
             self._decide()
             if self.profile:
                 self.scripts = self._slurm.scripts(self._arrays(), self._live_jobs())
             return
         with ExitStack() as until_done:
             with launch_lease(out):
+                self._take_name()
                 self._decide()
                 self._begin()
                 if self.profile:
@@ -108,31 +114,45 @@ class Launch:
                 return scheduler.DEFAULT_ARRAY_LIMIT
             raise
 
+    def _take_name(self) -> None:
+        self.manifest = named(self.manifest, self.grid.file)
+        if self.manifest.name != self.grid.name:
+            log.info(
+                "Another file has the record %s, so this one is %s",
+                self.grid.name,
+                self.manifest.name,
+            )
+            if self.profile:
+                self._slurm = Slurm(self.profile, self.plan.out, self.manifest.name)
+
     def _decide(self) -> None:
         """Find the stages and the batches of evaluations to start."""
-        out, name = self.plan.out, self.grid.name
+        out, name = self.plan.out, self.manifest.name
         earlier = Manifest.load(out, name).batches if Manifest.is_launched(out, name) else {}
-        tree = replace(self.plan.jobs, batches=earlier)
+        tree = replace(self.plan.jobs, batches=earlier, kept=self.manifest.jobs.kept)
         statuses = survey(tree)
         parents = tree.parents
-        self.to_run = []
+        left = set(tree.to_run())
+        in_doubt = set(tree.to_check(left))
+        self.to_run, self.to_check, self._starting = [], [], set[str]()
 
         def is_coming(job: str) -> bool:
             # A queued job whose parent has failed is doomed, though SLURM may not have said so yet.
             status = statuses[job]
-            is_doomed = status.state == "queued" and status.job and parents[job] in self.to_run
+            is_doomed = status.state == "queued" and status.job and parents[job] in self._starting
             return status.live and not is_doomed
 
         for stage in tree.stages:
-            if statuses[stage].state != "done" and not is_coming(stage):
-                self.to_run.append(stage)
+            if (stage in in_doubt or statuses[stage].state != "done") and not is_coming(stage):
+                (self.to_check if stage in in_doubt else self.to_run).append(stage)
+                self._starting.add(stage)
         under_way = {job: batch for job, batch in earlier.items() if is_coming(job)}
         self._doomed = {
             job: statuses[job] for job in statuses if statuses[job].live and not is_coming(job)
         }
 
         new: dict[str, EvaluationBatch] = {}
-        self.evaluations_to_run = adapted_models = 0
+        lacking: dict[str, set[str]] = {}
         for model in map(self.plan.models.__getitem__, self.plan.wanted):
             wanted = self.plan.wanted[model.name]
             missing = wanted - finished_evaluations(out, model.name)
@@ -140,31 +160,30 @@ class Launch:
                 if batch.model == model.name:
                     missing -= set(batch.evaluations)
             missing -= set(_evaluations_of_live_stage(statuses.get(model.name)))
-            self.evaluations_to_run += len(missing)
-            adapted_models += model_bytes(model) * len(missing & model.saving_a_model())
+            lacking[model.name] = missing
             # A stage that is trained again may get other weights, which have no evaluations yet.
-            to_evaluate = wanted - model.with_stage if model.name in self.to_run else missing
+            to_evaluate = wanted - model.with_stage if model.name in self._starting else missing
             new |= _batches(model, to_evaluate)
         # Another grid may have submitted the very same batch.
         for job, status in survey(JobTree(out, {}, batches=new)).items():
-            if status.live and new[job].model not in self.to_run:
+            if status.live and new[job].model not in self._starting:
                 under_way[job], statuses[job] = new.pop(job), status
-                self.evaluations_to_run -= len(under_way[job].evaluations)
+                lacking[under_way[job].model] -= set(under_way[job].evaluations)
+        self.evaluations_to_run = sum(map(len, lacking.values()))
         self.batches_to_run = list(new)
+        self._starting.update(new)
         self.manifest = self.manifest.model_copy(update={"batches": under_way | new})
         ours = {job: batch for job, batch in under_way.items() if batch.model in self.plan.wanted}
         self.tree = replace(tree, batches=ours | new)
         self.statuses = {
-            job: Status("new") if job in new else statuses[job] for job in self.tree.parents
+            job: Status("new") if job in new or job in self.to_check else statuses[job]
+            for job in self.tree.parents
         }
-        stages = [self.plan.models[stage] for stage in self.to_run]
-        self.disk = estimate_disk(
-            stages, self.manifest.keep_models, self._at_once, out, adapted_models
-        )
+        self.disk = estimate_disk(self.plan, self.manifest, self.to_run, lacking, self._at_once)
 
     def _begin(self) -> None:
-        name, out = self.grid.name, self.plan.out
-        if self.disk.models > self.disk.free:
+        name, out = self.manifest.name, self.plan.out
+        if self.disk.without_checkpoints > self.disk.free:
             raise UserError(
                 f"{name} needs {self.disk}. Choose another `out`, or set keep_models=best"
             )
@@ -188,7 +207,7 @@ class Launch:
     def _work(self, job: str) -> Work:
         if batch := self.tree.batches.get(job):
             return self._model_of(job).evaluating(set(batch.evaluations))
-        return self._model_of(job).training(self.plan.wanted[job])
+        return self._model_of(job).training(self.plan.wanted[job], job in self.to_check)
 
     def _live_jobs(self) -> dict[str, str]:
         return {name: one.job for name, one in self.statuses.items() if one.live and one.job}
@@ -199,7 +218,7 @@ class Launch:
         waits_for = {
             job: parents[job] if parents[job] in unfinished else None for job in self.started
         }
-        if outside := set(filter(None, waits_for.values())) - {*self.to_run, *self._live_jobs()}:
+        if outside := set(filter(None, waits_for.values())) - {*self.started, *self._live_jobs()}:
             raise UserError(f"{min(outside)} is running outside SLURM. Wait for it, or cancel it")
         ranks = {job: self._model_of(job).runtime.parallel.ranks for job in self.started}
         return arrange(waits_for, ranks, self._at_once, self._array_limit)
@@ -207,11 +226,11 @@ class Launch:
     def _attempt(self, name: str) -> tuple[Attempt, Submission]:
         """Create an attempt at a job. The caller adds who runs it to the submission."""
         attempt, work = Attempt.new(self.plan.out, name), self._work(name)
-        job = Job(runtime=self._model_of(name).runtime, work=[work], group=self.grid.name)
+        job = Job(runtime=self._model_of(name).runtime, work=[work], group=self.manifest.name)
         attempt.job.write_text(job.model_dump_json(), encoding="utf-8")
-        attempt.claim(self.id, self.grid.name)
+        attempt.claim(self.id, self.manifest.name)
         evaluations = work.evaluations if work.stage else []
-        return attempt, Submission(grid=self.grid.name, evaluations=evaluations)
+        return attempt, Submission(grid=self.manifest.name, evaluations=evaluations)
 
     def _take_local_jobs(self, until_done: ExitStack) -> dict[str, LocalJob]:
         lock = Lock(launcher_lock(self.plan.out, self.id))

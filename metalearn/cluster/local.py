@@ -95,17 +95,18 @@ class LocalRunner:
                 continue
             if exists(attempt.cancelled):
                 del self._waiting[name]
-            elif parent is None or exists(StageFolder(self._out, parent).model):
+            elif parent is None or StageFolder(self._out, parent).has_model:
                 return name
             elif not self._busy() and not self._is_coming(parent):
-                log.info("%s: not started, because %s did not finish", name, parent)
+                if not StageFolder(self._out, parent).is_current:  # or else nothing needs its model
+                    log.info("%s: not started, because %s did not finish", name, parent)
                 del self._waiting[name]
         return None
 
     def _is_coming(self, parent: str) -> bool:
         """Whether another launcher is making this stage's model, or just has."""
         live = survey(JobTree(self._out, {parent: None, "a child": parent}))[parent].live
-        return live or exists(StageFolder(self._out, parent).model)
+        return live or StageFolder(self._out, parent).has_model
 
     def _start(self, slot: _Slot, name: str) -> None:
         job = self._waiting.pop(name)

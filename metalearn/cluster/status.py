@@ -47,7 +47,7 @@ def survey(jobs: JobTree) -> dict[str, Status]:
         submission = attempt and attempt.submission()
         # An attempt that succeeded means that what it made has since been deleted.
         if not attempt or not submission or exists(attempt.outcome):
-            return Status("new", progress)
+            return Status("new", progress or _why_again(StageFolder(out, name)))
         job, started = submission.slurm_id, exists(attempt.log())
         if exists(attempt.cancelled):
             return Status("cancelled", progress, attempt, job)
@@ -66,12 +66,20 @@ def survey(jobs: JobTree) -> dict[str, Status]:
 
     statuses: dict[str, Status] = {}
     left = set(jobs.to_run())
+    in_doubt = set(jobs.to_check(left))
     for name in parents:
-        status = unfinished(name) if name in left else Status("done")
+        status = unfinished(name) if name in left or name in in_doubt else Status("done")
         # It may have finished, and left the queue, since the disk was read.
-        finished_since = name in left and not status.live and jobs.has_output(name)
-        statuses[name] = Status("done") if finished_since else status
+        if not status.live and (name not in left or jobs.has_output(name)):
+            status = Status("done")
+        statuses[name] = status
     return statuses
+
+
+def _why_again(folder: StageFolder) -> str:
+    if folder.is_outdated:
+        return "an earlier stage was trained again, to other weights"
+    return "its model was deleted" if folder.done else ""
 
 
 def submitted_by(out: Path, grid: str) -> set[str]:

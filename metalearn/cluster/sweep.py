@@ -17,6 +17,7 @@ from metalearn.config.documents import EXPERIMENTS, SWEEPS, Document, locate, re
 from metalearn.config.experiment import load_experiment, resolve
 from metalearn.config.overrides import merge, parse_overrides
 from metalearn.config.profile import Profile, site_settings
+from metalearn.credentials import redact
 from metalearn.errors import UserError, describe
 from metalearn.runs.plan import Plan
 from metalearn.training.recipe import recipes
@@ -71,6 +72,11 @@ class Sweep:
             *trial_options,
             "${args}",
         ]
+        if (text := json.dumps(self.document, default=str)) != redact(text):
+            raise UserError(
+                f"{path}: a URL in the sweep or its overrides has credentials, which W&B would "
+                "store. Define that task in the experiment file, and sweep over its name"
+            )
 
     def prepare(self) -> int:
         """Check each parameter's values, and fetch and tokenise the data that they need.

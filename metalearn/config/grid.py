@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from metalearn.config.overrides import merge
 from metalearn.config.profile import Profile, site_settings
 from metalearn.config.settings import Experiment, Settings
 from metalearn.config.stages import STAGE_SECTIONS
+from metalearn.credentials import REDACTED, redact
 from metalearn.errors import UserError, suggestion
 
 MAX_EXPERIMENTS = 20_000
@@ -118,8 +120,9 @@ class Grid:
         folder: Path,
         overrides: Document,
         profile: Profile | None,
+        file: Path | None = None,
     ):
-        self.name, self._folder = name, folder
+        self.name, self.file, self._folder = name, file, folder
         own, overrides = _take_grid_settings(document), dict(overrides)
         own = merge(own, _take_dotted_axes(overrides, own.get("axes")))
         last = resolve(overrides, Path.cwd())
@@ -156,7 +159,8 @@ class Grid:
         named = [
             other
             for other in cells
-            if cell.baseline in (other.name, cell_name(other.written), other.written.get("row"))
+            if {cell.baseline, redact(cell.baseline)}
+            & {other.name, cell_name(other.written), other.written.get("row")}
         ]
         if not named:
             advice = suggestion(cell.baseline, (other.name for other in cells))
@@ -225,7 +229,10 @@ class Grid:
             given = [(str(label), settings or {}) for label, settings in values.items()]
         else:
             given = [(value_label(value), self._setting(name, value)) for value in values]
-        choices = [Choice(label, resolve(settings, self._folder)) for label, settings in given]
+        choices = [
+            Choice(label, resolve(settings, self._folder))
+            for label, (_, settings) in zip(_safe_labels(given), given, strict=True)
+        ]
         return Axis(name, choices, base, is_named=isinstance(values, dict))
 
     def _setting(self, axis: str, value: Any) -> Document:
@@ -264,6 +271,15 @@ class Grid:
         return document
 
 
+def _safe_labels(choices: Sequence[tuple[str, Document]]) -> Iterator[str]:
+    """Labels with no credentials. URLs that differ in nothing else are numbered."""
+    seen = Counter[str]()
+    for written, _ in choices:
+        label = written if REDACTED in written else redact(written)
+        seen[label] += 1
+        yield f"{label} ({seen[label]})" if REDACTED in label and seen[label] > 1 else label
+
+
 def _defines_a_stage(section: Any) -> bool:
     """False for settings that only tune a stage."""
     return isinstance(section, list) or (
@@ -275,7 +291,7 @@ def load_grid(
     name: str | Path, overrides: Document | None = None, profile: Profile | None = None
 ) -> Grid:
     path = locate(name, GRIDS, EXPERIMENTS)
-    return Grid(path.stem, read_document(path), path.parent, overrides or {}, profile)
+    return Grid(path.stem, read_document(path), path.parent, overrides or {}, profile, path)
 
 
 def _take_grid_settings(document: Document) -> Document:
@@ -321,6 +337,7 @@ def select(cells: list[Cell], only: Sequence[str]) -> list[Cell]:
     wanted: dict[str, set[str]] = {}
     for condition in only:
         axis, _, label = condition.partition("=")
+        label = label if condition in known else redact(label)
         if (plain := f"{axis.removesuffix('!')}={label}") not in known:
             raise UserError(f"no cell has {plain}, {suggestion(plain, known)}")
         if axis.endswith("!"):

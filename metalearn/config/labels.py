@@ -8,6 +8,7 @@ from typing import Any
 from metalearn.config.documents import Document
 from metalearn.config.overrides import merge
 from metalearn.config.stages import STAGE_SECTIONS
+from metalearn.credentials import redact_url
 
 Keys = tuple[str, ...]
 """The place of one setting, like `("train", "lr")`."""
@@ -88,6 +89,8 @@ def value_label(value: Any) -> str:
         return ",".join(f"{key}:{value_label(item)}" for key, item in value.items())
     if isinstance(value, list):
         return "+".join(map(value_label, value))
+    if "://" in str(value):
+        return redact_url(str(value))
     return "none" if value is None else str(value)
 
 

@@ -53,23 +53,23 @@ def _evaluate_task(subject: Subject, request: TaskRequest) -> None:
             for split in request.scored_splits
         }
         if world.leads:
-            _publish(out, subject.digest, request, Outcome(name, predictions), support=[])
+            _publish(subject, request, Outcome(name, predictions), support=[])
     for adapt, names in by_adapt.items():
         draws, asked = SupportDraws(data), request.evaluations
         supports = {name: draws.rows(asked[name].shots, asked[name].draw) for name in names}
         for outcome in adaptation(adapt).run(subject, request, supports):
-            _publish(out, subject.digest, request, outcome, supports[outcome.name])
+            _publish(subject, request, outcome, supports[outcome.name])
 
 
-def _publish(
-    out: Path, model_digest: str, request: TaskRequest, outcome: Outcome, support: list[int]
-) -> None:
+def _publish(subject: Subject, request: TaskRequest, outcome: Outcome, support: list[int]) -> None:
     """Score an outcome's predictions, and write its folder."""
+    subject.require_unchanged()
+    out = subject.runtime.out
     data, kind, evaluation = request.data, request.data.kind, request.evaluations[outcome.name]
     result = EvaluationResult(
         **evaluation.model_dump(),
         name=outcome.name,
-        model=model_digest,
+        model=subject.digest,
         kind=kind.name,
         language=data.language,
         labels=data.labels,

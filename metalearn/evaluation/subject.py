@@ -7,10 +7,11 @@ from metalearn.config.settings import Runtime
 from metalearn.data.store import TokenStore
 from metalearn.engine.signals import StopRequest
 from metalearn.engine.world import World
-from metalearn.errors import Interrupted
+from metalearn.errors import Interrupted, UserError
 from metalearn.evaluation.frozen import Encoding, FrozenModel
 from metalearn.evaluation.records import Predictions
 from metalearn.files import digest
+from metalearn.model.pretrained import find_model
 from metalearn.tasks.prepared import TaskData
 
 
@@ -33,6 +34,11 @@ class Subject:
         """Call on every rank, between pieces of work."""
         if self.world.any(bool(self.stop)):
             raise Interrupted("Stopped while evaluating. The finished evaluations are kept")
+
+    def require_unchanged(self) -> None:
+        """Call before publishing a result: the model is read again for each way to adapt."""
+        if find_model(str(self.folder), self.runtime.cache).digest != self.digest:
+            raise UserError(f"the files in {self.folder} changed while it was being evaluated")
 
     def encoding(self, data: TaskData, split: str, precision: str) -> Encoding:
         key, store = self._look_up(data, split, precision)

@@ -7,6 +7,7 @@ import pkgutil
 from typing import Any
 
 from metalearn.errors import UserError, suggestion
+from metalearn.user_code import code_parts
 lazy from metalearn.engine.method import Method
 
 # Import paths rather than classes, so that other ranks can find a user's method too.
@@ -25,6 +26,7 @@ def register_method(name: str, method: type[Method[Any]]) -> None:
     To run on several ranks, the class must be in a module that they can import.
     """
     METHODS[name] = f"{method.__module__}:{method.__qualname__}"
+    code_parts(method)  # read now, while its files are still what was imported
 
 
 def method_class(name: str) -> type[Method[Any]]:

@@ -134,10 +134,6 @@ def weight_files(folder: Path) -> list[Path]:
     return [path for path in _files(folder, _WEIGHTS) if path.suffix == ".safetensors"]
 
 
-def weight_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in _files(folder, _WEIGHTS))
-
-
 def tokenizer_files(folder: Path) -> list[Path]:
     return _files(folder, _TOKENIZER)
 

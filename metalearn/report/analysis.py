@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from metalearn.config.settings import Runtime
 from metalearn.data.corpus import Corpus
 from metalearn.engine.scoring import batches, over_batches
 from metalearn.engine.world import World, claim_device
@@ -56,8 +57,8 @@ def analyse(folder: StageFolder, rows: int) -> Analysis:
     It uses up to `rows` examples of the target and as many auxiliary ones, never from a test split.
     """
     stored, stage = stored_analysis(folder), folder.stage()
-    before = StageFolder(folder.out, stage.parent).model if stage.parent else stage.pretrained
-    if stored and stored.rows == rows and (stored.cca or not exists(before)):
+    before = folder.starting_model(Runtime().cache)
+    if stored and stored.rows == rows and (stored.cca or not before):
         return stored
     target = stage.data.get(str(stage.recipe.target), stage.target_data)
     if target is None or not target.splits.keys() - {"test"}:
@@ -72,7 +73,7 @@ def analyse(folder: StageFolder, rows: int) -> Analysis:
     trained = {name: task for one in earlier for name, task in one.data.items()}
     if auxiliary := [task for name, task in trained.items() if name != target.name]:
         found |= _nearness(network, _sample(auxiliary, rows), targets, target.kind.head_name, world)
-    if exists(before):
+    if before:
         found["cca"] = _cca_by_layer(_network(before, target, world), network, targets, world)
     analysis = Analysis(**found)
     analysis.write(folder.path / "analysis.json")

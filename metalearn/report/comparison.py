@@ -8,6 +8,7 @@ import numpy as np
 
 from metalearn.report.measurements import measure
 from metalearn.report.verdicts import Comparison, compare_all
+from metalearn.runs.best import best_cell, best_cells
 from metalearn.runs.folders import StageFolder
 from metalearn.runs.manifest import CellRecord
 from metalearn.runs.results import CellResult
@@ -63,14 +64,10 @@ def analyse_cells(results: Sequence[CellResult]) -> list[CellAnalysis]:
 
 
 def best_on_dev(cells: Sequence[CellAnalysis]) -> CellAnalysis | None:
-    return max(
-        (one for one in cells if one.dev is not None), key=lambda one: one.dev or 0, default=None
-    )
+    best = best_cell([one.result for one in cells])
+    return next((one for one in cells if one.result is best), None)
 
 
 def best_of_each_target(cells: Sequence[CellAnalysis]) -> list[CellAnalysis]:
-    targets = dict.fromkeys(one.cell.facts.target for one in cells)
-    best = (
-        best_on_dev([one for one in cells if one.cell.facts.target == target]) for target in targets
-    )
-    return list(filter(None, best))
+    bests = best_cells([one.result for one in cells])
+    return [one for best in bests for one in cells if one.result is best]

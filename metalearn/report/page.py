@@ -19,14 +19,14 @@ from metalearn.formats import (
     markdown_text,
 )
 from metalearn.methods.dreca import cluster_table
-from metalearn.paths import exists
 from metalearn.report import sections
 from metalearn.report.answer_types import answer_type_tables
-from metalearn.report.comparison import CellAnalysis, analyse_cells, best_of_each_target
+from metalearn.report.comparison import analyse_cells, best_of_each_target
 from metalearn.report.illustrations import leaders, mistake_table, pictures, shot_pictures
 from metalearn.report.shots import comparison_table, readable_shot_tables, shot_tables
 from metalearn.report.summary import summary_lines
 from metalearn.report.tables import UNLIKE, has_one_figure
+from metalearn.runs.best import best_stage
 from metalearn.runs.manifest import Manifest
 from metalearn.runs.results import CellResult, cell_results
 
@@ -48,7 +48,7 @@ def write_report(grids: Sequence[Manifest], analysis_rows: int) -> Report:
     """
     name = "+".join(grid.name for grid in grids)
     folder = grids[0].folder if len(grids) == 1 else grids[0].out / "reports" / name
-    results = cell_results(grids[0]) if len(grids) == 1 else _side_by_side(grids)
+    results = cell_results(grids[0], online=True) if len(grids) == 1 else _side_by_side(grids)
     cells, by_shot = analyse_cells(results), shot_tables(results)
     bests = best_of_each_target(cells)
     best = next(iter(bests), None)
@@ -94,8 +94,11 @@ def write_report(grids: Sequence[Manifest], analysis_rows: int) -> Report:
     files = {extension: folder / f"report.{extension}" for extension in texts}
     for extension, text in texts.items():
         write_text(files[extension], text)
-    if best and best.folders:
-        files["best"] = _link_best(folder, best)
+    link = folder / "best"
+    link.unlink(missing_ok=True)
+    if best and (stage := best_stage(best.result)):
+        link.symlink_to(os.path.relpath(stage.path, folder))
+        files["best"] = link
     return Report(summary, leading + scores, files)
 
 
@@ -110,7 +113,7 @@ def _side_by_side(grids: Sequence[Manifest]) -> list[CellResult]:
         )
     results = []
     for name, grid in zip(names, grids, strict=True):
-        for result in cell_results(grid):
+        for result in cell_results(grid, online=True):
             labels = {"grid": name} | {
                 axis: label
                 for axis, label in result.cell.labels.items()
@@ -130,12 +133,3 @@ def _markdown(name: str, summary: list[str], tables: list[Table]) -> str:
         body = markdown_table(table.header, table.rows).rstrip()
         parts += [f"## {markdown_text(table.title)}", body, markdown_text(table.note)]
     return "\n\n".join(parts) + "\n"
-
-
-def _link_best(folder: Path, best: CellAnalysis) -> Path:
-    """A link to the best cell's stage: of its seeds, the best on dev that still has its model."""
-    stage = max(best.folders, key=lambda one: (exists(one.model), one.result().dev_score or 0))
-    link = folder / "best"
-    link.unlink(missing_ok=True)
-    link.symlink_to(os.path.relpath(stage.path, folder))
-    return link

@@ -47,6 +47,8 @@ def score_tables(name: str, quoted: Sequence[Quoted], cells: Sequence[CellAnalys
         if column in entry.ours:  # two kinds of fine-tuning that only their labels tell apart
             entry = line(cell.citation, cell.name)
         entry.ours[column] = _ours(analysis) + (f" {BEST}" if analysis in best else "")
+        if analysis.result.stale:
+            entry.ours[column] += " (stale)"
         if cell.published is not None:
             entry.published[column] = published_text(cell)
     note = (

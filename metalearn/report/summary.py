@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from metalearn.formats import figure_text
 from metalearn.report.comparison import CellAnalysis
+from metalearn.report.tables import stale_text
 from metalearn.report.verdicts import Comparison
+from metalearn.runs.best import is_measured
 
 _MEANINGS = {
     "may be noise": "which may be noise",
@@ -16,6 +18,7 @@ _MEANINGS = {
 def summary_lines(cells: Sequence[CellAnalysis], bests: Sequence[CellAnalysis]) -> list[str]:
     finished = sum(one.result.is_finished for one in cells)
     lines = [f"{finished} of {len(cells)} cells have finished."]
+    lines += filter(None, [stale_text([one.result for one in cells])])
     for best in bests:
         lines.append(_best_line(best))
         if best.on_target and best.on_target.gain is not None:
@@ -34,8 +37,14 @@ def summary_lines(cells: Sequence[CellAnalysis], bests: Sequence[CellAnalysis]) 
 
 
 def _best_line(best: CellAnalysis) -> str:
-    where = f" on {best.result.dev_borrowed_from}" if best.result.dev_borrowed_from else ""
-    line = f"The best on dev is {best.cell.name}, with {figure_text(best.dev)}{where}."
+    target = best.cell.facts.target
+    if target and not is_measured(best.result):
+        line = (
+            f"{target} has no dev set to choose on. The best guess is {best.cell.name}: cells "
+            "that train on it come first, and then the dev scores on other tasks decide."
+        )
+    else:
+        line = f"The best on dev is {best.cell.name}, with {figure_text(best.dev)}."
     if not best.on_target:
         return line
     test = best.on_target.ours

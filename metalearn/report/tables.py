@@ -1,6 +1,7 @@
 """A grid's results, a row for each cell."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from metalearn.files import write_text
@@ -30,6 +31,8 @@ def _readable_row(result: CellResult) -> dict[str, str]:
     cell, notes = result.cell, []
     if cell.facts.zero_shot:
         notes.append("zero-shot")
+    if result.stale:
+        notes.append("stale")
     if result.dev_borrowed_from:
         notes.append(f"dev is of {result.dev_borrowed_from}")
     return {
@@ -49,11 +52,24 @@ def published_text(cell: CellRecord) -> str:
 
 
 def caveat(results: Sequence[CellResult]) -> str:
-    unlike = sorted({setting for result in results for setting in result.cell.unlike})
+    notes = [stale_text(results)]
+    if unlike := sorted({setting for result in results for setting in result.cell.unlike}):
+        notes.append(
+            f"{UNLIKE} Our setting is unlike the published figure's, in: {', '.join(unlike)}."
+        )
+    return " ".join(filter(None, notes))
+
+
+def stale_text(results: Sequence[CellResult]) -> str:
+    """A sentence on the cells whose inputs have changed, if there are any."""
+    stale = [result for result in results if result.stale]
+    if not stale:
+        return ""
+    # A report may be shared, so it holds no local path.
+    inputs = {name if "://" in name else Path(name).name for one in stale for name in one.stale}
     return (
-        f"{UNLIKE} Our setting is unlike the published figure's, in: {', '.join(unlike)}."
-        if unlike
-        else ""
+        f"The scores of {len(stale)} cell(s) are stale, because these have changed: "
+        f"{', '.join(sorted(inputs))}. Launch again to renew them."
     )
 
 
@@ -61,9 +77,11 @@ def record_rows(results: Sequence[CellResult]) -> tuple[list[str], list[list[Any
     """A header and rows for programs to read: a column for each axis, then the figures."""
     figures = list(results[0].figures) if results else []
     axes = list(dict.fromkeys(axis for result in results for axis in result.cell.labels))
-    header = [f"axis:{axis}" if axis in figures else axis for axis in axes] + figures
+    columns = [*figures, "stale"]
+    header = [f"axis:{axis}" if axis in columns else axis for axis in axes] + columns
     return header, [
-        [*map(result.cell.labels.get, axes), *result.figures.values()] for result in results
+        [*map(result.cell.labels.get, axes), *result.figures.values(), bool(result.stale)]
+        for result in results
     ]
 
 

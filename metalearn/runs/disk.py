@@ -1,123 +1,106 @@
-"""Estimating the disk space that a grid needs, and deleting the models that it does not keep."""
+"""Estimating the disk space that a launch takes in `out`."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from metalearn.config.grid import KeepModels
-from metalearn.config.settings import StageSettings
-from metalearn.files import remove
-from metalearn.model.pretrained import weight_bytes
+from metalearn.formats import size_text
 from metalearn.paths import exists
-from metalearn.runs.folders import StageFolder
 from metalearn.runs.manifest import Manifest
-from metalearn.runs.results import model_results
-lazy from metalearn.runs.plan import PlannedModel
+from metalearn.runs.plan import Plan, PlannedModel
+from metalearn.runs.sizes import Sizes
 
-_XLM_R_BASE = 1_112_000_000
 _CHECKPOINTS = 3  # two are kept while a third is written
 
 
 @dataclass(frozen=True)
 class DiskEstimate:
-    """The disk space that a grid needs and the space that is free, in bytes."""
+    """The disk space that a launch needs and the space that is free, in bytes."""
 
     models: int
+    """The models that are left at the end."""
+    results: int
+    """Predictions, logs and records."""
+    passing_models: int
+    """The most that models take at once before `keep_models` deletes them."""
     checkpoints: int
     free: int
+    is_assumed: bool
+    """Whether a model is not downloaded, and counts as XLM-R base."""
+
+    @property
+    def without_checkpoints(self) -> int:
+        return self.models + self.results + self.passing_models
 
     def __str__(self) -> str:
-        return (
-            f"about {self.models / 1e9:.1f} GB of models, "
-            f"and up to {self.checkpoints / 1e9:.1f} GB of checkpoints while it runs; "
-            f"{self.free / 1e9:.0f} GB is free"
+        passing = f"{size_text(self.checkpoints)} of checkpoints"
+        if self.passing_models:
+            passing += f" and {size_text(self.passing_models)} of other models"
+        text = (
+            f"about {size_text(self.models)} of models and {size_text(self.results)} of results, "
+            f"and up to {passing} while it runs; {size_text(self.free)} is free"
         )
-
-
-def model_bytes(model: PlannedModel) -> int:
-    """Return the size of the weights, assuming XLM-R base if the model is not downloaded."""
-    return weight_bytes(model.folder) if model.folder else _XLM_R_BASE
+        if self.is_assumed:
+            text += ". A model that is not downloaded counts as XLM-R base"
+        return text
 
 
 def estimate_disk(
-    stages: Sequence[PlannedModel],
-    keep: KeepModels,
+    plan: Plan,
+    grid: Manifest,
+    to_train: Sequence[str],
+    to_evaluate: Mapping[str, Collection[str]],
     at_once: int,
-    out: Path,
-    adapted_models: int = 0,
 ) -> DiskEstimate:
-    """`adapted_models` is the size of the models that evaluations will save."""
-    sizes = {stage.name: model_bytes(stage) for stage in stages}
-    parents = {stage.parent for stage in stages}
+    """`to_evaluate` has, for each model, the names of the evaluations that it lacks."""
+    sizes, stages = Sizes(), [plan.models[name] for name in to_train]
+    by_stage = {stage.name: sizes.model(stage) for stage in stages}
+    results, adapted = sum(map(sizes.stage_results, stages)), 0
+    for name, evaluations in to_evaluate.items():
+        model = plan.models[name]
+        results += sizes.evaluations(model, evaluations)
+        if saving := model.saving.intersection(evaluations):
+            adapted += sizes.model(model) * len(saving)
+    kept, undecided = _kept(grid, plan, by_stage)
     # Whatever is kept in the end, a model stays until its children and evaluations have run.
-    waiting = sum(
-        sizes[stage.name]
-        for stage in stages
-        if stage.name in parents or stage.evaluations.keys() - stage.with_stage
-    )
-    final = sum(size for name, size in sizes.items() if name not in parents)
-    by_rule = {"all": sum(sizes.values()), "final": max(waiting, final)}
-    models = by_rule.get(keep, min(waiting + max(sizes.values(), default=0), sum(sizes.values())))
-    if keep == "best" and not any(one.recipe and one.recipe.target for one in stages):
-        models = by_rule["all"]  # with no target, none can be ruled out
-    checkpoints = sorted(
-        sizes[one.name] * _copies_in_checkpoint(one.recipe.method_settings())
-        for one in stages
-        if one.recipe
-    )
-    existing = next(folder for folder in (out, *out.parents) if exists(folder))
+    parents = {stage.parent for stage in stages}
+    waiting = {one.name for one in stages if one.name in parents or _has_batches(one)}
+    others = sorted(by_stage[name] for name in by_stage.keys() - kept - waiting)
+    passing = sum(by_stage[name] for name in waiting - kept) + sum(others[-(at_once + undecided) :])
+    existing = next(folder for folder in (plan.out, *plan.out.parents) if exists(folder))
     return DiskEstimate(
-        models=models + adapted_models,
-        checkpoints=_CHECKPOINTS * sum(checkpoints[-at_once:]),
+        models=sum(by_stage[name] for name in kept) + adapted,
+        results=results,
+        passing_models=passing,
+        checkpoints=_CHECKPOINTS * sum(sorted(map(sizes.checkpoint, stages))[-at_once:]),
         free=shutil.disk_usage(existing).free,
+        is_assumed=any(stage.folder is None for stage in stages),
     )
 
 
-def _copies_in_checkpoint(settings: StageSettings) -> int:
-    """The weights, the best weights, their average if there is one, and the optimiser's state."""
-    return 2 + bool(settings.ema_decay) + settings.optimiser_copies
+def _has_batches(model: PlannedModel) -> bool:
+    return bool(model.evaluations.keys() - model.with_stage)
 
 
-def prune_models(manifest: Manifest, made_by_grid: set[str]) -> None:
-    """Delete the models that this grid made and does not keep, unless a grid still needs them."""
-    folders = {name: StageFolder(manifest.out, name) for name in manifest.parents}
-    with_model = [name for name, folder in folders.items() if exists(folder.model)]
-    kept: set[str | None] = set()
-    for grid in Manifest.every(manifest.out):
-        kept |= grid.jobs.models_needed()
-        kept |= {
-            name for name in with_model if folders[name].model.resolve() in grid.starting_models
-        }
-    if manifest.keep_models == "final":
-        kept |= folders.keys() - set(manifest.parents.values())
-    elif manifest.keep_models == "best":
-        kept |= _best_on_dev(manifest, with_model)
-    for name in with_model:
-        if name not in kept and name in made_by_grid:
-            remove(folders[name].model)
+def _kept(grid: Manifest, plan: Plan, sizes: Mapping[str, int]) -> tuple[set[str], int]:
+    """The stages to be trained whose models stay, and how many more may await their cell's mean.
 
-
-def _best_on_dev(manifest: Manifest, stages: list[str]) -> set[str | None]:
-    """Return each target's best stage on dev, its parent, and any stage with no dev score."""
-    targets: dict[str, set[str | None]] = {}
-    for cell in manifest.cells:
-        for last in cell.stages:
-            name: str | None = last
-            while name:
-                targets.setdefault(name, set()).add(cell.facts.target)
-                name = manifest.parents[name]
-    kept: set[str | None] = set()
-    best: dict[str | None, tuple[float, str]] = {}
-    for name in stages:
-        at_0_shots = [
-            one for one in manifest.wanted.get(name, []) if not manifest.evaluations[one].shots
-        ]
-        results = model_results(manifest.out, name, at_0_shots)
-        for target in targets.get(name, {None}):
-            evaluation = results and results.on_task(target)
-            if (score := evaluation.figure("dev") if evaluation else None) is None:
-                kept.add(name)  # with no dev score to go by, a model cannot be ruled out
-            elif target not in best or score > best[target][0]:
-                best[target] = score, name
-    return kept | {one for _, name in best.values() for one in (name, manifest.parents[name])}
+    Which cell is best is not known yet, so the one that takes the most stands in for it.
+    """
+    others = [other for other in Manifest.every(plan.out) if other.name != grid.name]
+    kept = {name for one in (grid, *others) for name in one.jobs.kept}
+    if grid.keep_models != "best":
+        return kept & sizes.keys(), 0
+    candidates: dict[str | None, list[set[str]]] = {}
+    for cell in grid.cells:
+        for name in cell.stages:
+            target = plan.models[name].tasks.get(cell.facts.target or "")
+            if target and target.dev:
+                with_parent = {name, grid.parents[name] or name} & sizes.keys()
+                candidates.setdefault(cell.facts.target, []).append(with_parent)
+            else:
+                kept.update(grid.with_ancestors(name))
+    for some in candidates.values():
+        kept |= max(some, key=lambda names: sum(sizes[name] for name in names))
+    # Stages need not run in the order of their cells, so any cell may be waiting for a last seed.
+    return kept & sizes.keys(), sum(len(cell.models) - 1 for cell in grid.cells)

@@ -1,6 +1,7 @@
 """Running a stage, or a batch of evaluations, on every rank."""
 
 import logging
+import pkgutil
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -13,13 +14,15 @@ from metalearn.engine.signals import StopRequest
 from metalearn.errors import Interrupted, UserError
 from metalearn.evaluation.records import EvaluationFolder, Predictions, json_lines
 from metalearn.evaluation.request import TaskRequest
-from metalearn.files import write_text
+from metalearn.files import remove, write_text
 from metalearn.model.pretrained import find_model
 from metalearn.paths import exists
 from metalearn.records import Record
 from metalearn.runs.folders import StageFolder, StageResult, finished_evaluations, model_digest
+from metalearn.runs.inputs import ModelInput
 from metalearn.runs.locks import Lock
 from metalearn.training.stage import Stage
+from metalearn.user_code import code_digest
 lazy from metalearn.engine.checkpoints import Progress
 lazy from metalearn.engine.world import World
 lazy from metalearn.evaluation.run import evaluate
@@ -41,6 +44,12 @@ class Work(Record):
     folder: Path | None = None
     """The folder of an untrained model."""
     requests: list[TaskRequest] = []
+    only_if_outdated: bool = False
+    """Whether to leave a finished stage as it is, even if its model has been deleted."""
+    models: list[ModelInput] = []
+    """The users' folders that it reads, as they were at the launch."""
+    code: dict[str, str] = {}
+    """The digests of the registered classes that it runs, by import path."""
 
     @property
     def evaluations(self) -> list[str]:
@@ -57,35 +66,74 @@ def execute(
     folder = StageFolder(runtime.out, work.model)
     if work.stage:
         with _sole_runner(folder, world, stop):
-            if not world.on_leader(lambda: folder.done and exists(folder.model)):
+            if not world.on_leader(
+                lambda: folder.is_current if work.only_if_outdated else folder.has_model
+            ):
                 with watched():
-                    _build(work.stage, work.requests, runtime, world, stop)
+                    _build(work, work.stage, runtime, world, stop)
                 world.barrier()
                 return
     if world.on_leader(
         lambda: set(work.evaluations) - finished_evaluations(runtime.out, work.model)
     ):
         model = work.folder or folder.model
+        _require_as_launched(work, world)
         digest = world.on_leader(lambda: _checked_digest(model, work.model, runtime))
         evaluate(Subject(model, digest, runtime, world, stop), work.requests)
 
 
+def _require_as_launched(work: Work, world: World) -> None:
+    """Raise unless the models and the code are those that the results were named after."""
+
+    def check() -> None:
+        for model in work.models:
+            model.require_unchanged()
+        for path, expected in work.code.items():
+            if code_digest(pkgutil.resolve_name(path)) != expected:
+                raise UserError(
+                    f"the code of {path} has changed since it was registered. "
+                    "Import it anew, and launch again"
+                )
+
+    world.on_leader(check)
+
+
 def _checked_digest(folder: Path, name: str, runtime: Runtime) -> str:
     """Return the model's digest, or raise if its files have changed since it was named."""
-    found, expected = find_model(str(folder), runtime.cache).digest, model_digest(runtime.out, name)
-    if not found.startswith(str(expected)):
+    if (expected := model_digest(runtime.out, name)) is None:
+        raise UserError(f"{name} has to be trained again first. Launch again")
+    found = find_model(str(folder), runtime.cache).digest
+    if not found.startswith(expected):
         raise UserError(f"the files in {folder} have changed, and are no longer those of {name}")
     return found
 
 
-def _build(
-    stage: Stage, requests: list[TaskRequest], runtime: Runtime, world: World, stop: StopRequest
-) -> None:
-    folder = StageFolder(runtime.out, stage.name)
-    world.on_leader(lambda: folder.partial.mkdir(exist_ok=True))
-    world.on_leader(lambda: upgrade_checkpoints(folder, stage, [one.data for one in requests]))
+def _begin(folder: StageFolder, stage: Stage, work: Work, parent_digest: str | None) -> None:
+    """Make the folder to train in. Checkpoints that began from other weights are of no use."""
+    began_from = folder.partial / "checkpoints" / "parent"
+    if exists(began_from) and began_from.read_text() != parent_digest:
+        log.info("%s: starting afresh, because %s has other weights now", stage.name, stage.parent)
+        remove(folder.partial)
+    folder.partial.mkdir(exist_ok=True)
+    upgrade_checkpoints(folder, stage, [one.data for one in work.requests])
+    if parent_digest:
+        write_text(began_from, parent_digest)
+
+
+def _build(work: Work, stage: Stage, runtime: Runtime, world: World, stop: StopRequest) -> None:
+    folder, requests = StageFolder(runtime.out, stage.name), work.requests
     start = StageFolder(runtime.out, stage.parent).model if stage.parent else stage.pretrained
+
+    def check_start() -> str | None:
+        _require_as_launched(work, world)
+        parent = stage.parent
+        return world.on_leader(lambda: parent and _checked_digest(start, parent, runtime))
+
+    parent_digest = check_start()
+    world.on_leader(lambda: _begin(folder, stage, work, parent_digest))
     progress = train(stage, start, folder.partial, runtime, world, stop)
+    if check_start() != parent_digest:  # the export has read the starting model again
+        raise UserError(f"{stage.parent} was trained again while {stage.name} ran. Launch again")
 
     model = folder.partial / "model"
     digest = world.on_leader(lambda: find_model(str(model), runtime.cache).digest)
@@ -104,7 +152,7 @@ def _build(
             for name in one.evaluations
         ]
         _write_predictions(folder.partial, on_dev, evaluations)
-        result = _result(stage, progress, digest, on_dev)
+        result = _result(stage, progress, parent_digest, digest, on_dev)
         result = result.scored_by([one.result() for one in evaluations], stage.recipe.target)
         write_model_card(model, stage, result)
         result.write(folder.partial / "result.json")
@@ -144,7 +192,11 @@ def _write_predictions(
 
 
 def _result(
-    stage: Stage, progress: Progress, digest: str, on_dev: dict[str, Predictions]
+    stage: Stage,
+    progress: Progress,
+    parent_digest: str | None,
+    digest: str,
+    on_dev: dict[str, Predictions],
 ) -> StageResult:
     kinds, data = stage.kinds, stage.data
     scores = {
@@ -161,6 +213,7 @@ def _result(
         stage=stage.recipe.label,
         method=stage.recipe.method,
         parent=stage.parent,
+        parent_digest=parent_digest,
         model_digest=digest,
         chosen_on=stage.recipe.chosen_on,
         steps=progress.step,

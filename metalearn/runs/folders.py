@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -10,6 +11,7 @@ from typing import Any, Self
 from metalearn.errors import UserError
 from metalearn.evaluation.records import EvaluationResult, Scores, model_evaluations
 from metalearn.files import flush, read_versioned, remove, remove_scratch
+from metalearn.model.pretrained import find_model
 from metalearn.paths import exists, matching
 from metalearn.records import StoredRecord
 from metalearn.runs.locks import is_held
@@ -30,6 +32,8 @@ class StageResult(StoredRecord):
     """The name of the config section that defines the stage."""
     method: str
     parent: str | None
+    parent_digest: str | None = None
+    """The digest of the parent's model that it started from."""
     model_digest: str
     chosen_on: list[str]
     steps: int
@@ -117,6 +121,45 @@ class StageFolder:
     def done(self) -> bool:
         return exists(self.path / "result.json")
 
+    @property
+    def is_current(self) -> bool:
+        """Whether it is done, and no stage before it has been trained again to other weights."""
+        return self.done and not self.is_outdated
+
+    @property
+    def is_outdated(self) -> bool:
+        parent = self._finished_parent() if self.done else None
+        return parent is not None and (not self._started_from(parent) or parent.is_outdated)
+
+    @property
+    def has_model(self) -> bool:
+        """Whether its model is there for other stages and evaluations to use."""
+        return exists(self.model) and self.is_current
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it is done, and no job is training it again."""
+        return self.has_model or (self.is_current and not is_held(self.lock))
+
+    def _finished_parent(self) -> StageFolder | None:
+        name = self.result().parent
+        return parent if name and (parent := StageFolder(self.out, name)).done else None
+
+    def _started_from(self, parent: StageFolder) -> bool:
+        return self.result().parent_digest in (None, parent.result().model_digest)
+
+    def starting_model(self, cache: Path) -> Path | None:
+        """The folder of the model that it started from, if that still has the same weights."""
+        stage = self.stage()
+        if stage.parent:
+            parent = self._finished_parent()
+            is_there = parent and self._started_from(parent) and exists(parent.model)
+            return parent.model if parent and is_there else None
+        with suppress(UserError):
+            if find_model(str(stage.pretrained), cache, False).digest == stage.identity["start"]:
+                return stage.pretrained
+        return None
+
     def result(self) -> StageResult:
         record = read_versioned(self.path / "result.json", StageResult.FORMAT)
         if record["format"] == 1:
@@ -132,9 +175,8 @@ class StageFolder:
 
     def chain(self) -> list[StageFolder]:
         """This finished stage, then its parent, and so on for as long as they are there."""
-        parent = self.result().parent
-        folder = StageFolder(self.out, parent) if parent else None
-        return [self, *folder.chain()] if folder and folder.done else [self]
+        parent = self._finished_parent()
+        return [self, *parent.chain()] if parent and self._started_from(parent) else [self]
 
     def predictions(self, task: str, split: str) -> list[dict[str, Any]]:
         return self._json_lines(f"predictions/{task}.{split}.jsonl")
@@ -161,11 +203,12 @@ class StageFolder:
 
         If it was trained again to restore a deleted model and got the same weights, only the model
         is moved. Different weights replace the whole stage, because the old scores do not apply.
+        The stages that started from the old weights are then outdated.
         """
         remove_scratch(self.partial)
         flush(self.partial)
         made = StageResult.read(self.partial / "result.json")
-        if self.done and self.result().model_digest == made.model_digest:
+        if self.is_current and self.result().model_digest == made.model_digest:
             (self.partial / "model").rename(self.model)
         else:
             remove(self.path)
@@ -178,16 +221,16 @@ class StageFolder:
             remove(path)
 
     def tidy_after_a_kill(self) -> None:
-        if exists(self.model) and os.access(self.out, os.W_OK) and not is_held(self.lock):
+        if self.has_model and os.access(self.out, os.W_OK) and not is_held(self.lock):
             self.tidy()
 
 
 def model_digest(out: Path, model: str) -> str | None:
-    """Return the digest of the named model, or None if its stage has not finished."""
+    """Return the digest of the named model, or None if its stage has no current result."""
     if model.startswith(UNTRAINED):
         return model.removeprefix(UNTRAINED)
     folder = StageFolder(out, model)
-    return folder.result().model_digest if folder.done else None
+    return folder.result().model_digest if folder.is_current else None
 
 
 def finished_evaluations(out: Path, model: str) -> set[str]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from metalearn.config.documents import GRIDS, locate
 from metalearn.config.grid import Cell, Grid, load_grid
+from metalearn.credentials import redact
 from metalearn.errors import UserError
 from metalearn.runs.facts import differences
 from metalearn.runs.manifest import CellRecord, Manifest
@@ -18,12 +19,13 @@ def cell_record(
         labels=cell.labels,
         models=list(dict.fromkeys(seed.last_model for seed in seeds)),
         evaluations=seeds[0].evaluations[seeds[0].last_model],
-        facts=seeds[0].facts,
+        facts=seeds[0].facts.model_copy(update={"model": redact(seeds[0].facts.model)}),
         evaluates=cell.experiments[0].evaluate is not None,
         baseline=cell.baseline,
         published=cell.published,
         citation=cell.citation,
         unlike=list(unlike),
+        inputs=sorted({key for seed in seeds for key in seed.inputs}),
     )
 
 
@@ -53,7 +55,8 @@ def plan_grid(
             raise UserError(f"{error} (in {grid.name}, cell {cell.name})") from None
     unlike = _unlike_published(grid)
     records = [cell_record(cell, planned[id(cell)], unlike(cell)) for cell in cells]
-    shown = grid.settings.model_dump(include={"quoted", "quoted_by_type", "note", "keep_models"})
+    shown = grid.settings.model_dump(include={"quoted", "quoted_by_type", "keep_models"})
+    shown["note"] = redact(grid.settings.note)
     return plan, plan.manifest(grid.name, records, grid.runtime, **shown)
 
 

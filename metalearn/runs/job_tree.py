@@ -26,6 +26,8 @@ class JobTree:
     evaluations: Mapping[str, Collection[str]] = field(default_factory=dict)
     """By model, the evaluations that it is to have."""
     batches: Mapping[str, EvaluationBatch] = field(default_factory=dict)
+    kept: Collection[str] = ()
+    """The stages whose models are wanted for their own sake."""
 
     @property
     def parents(self) -> dict[str, str | None]:
@@ -40,25 +42,33 @@ class JobTree:
         """Whether a stage's model, or all of a batch's evaluations, are on disk."""
         if batch := self.batches.get(job):
             return finished_evaluations(self.out, batch.model).issuperset(batch.evaluations)
-        return exists(StageFolder(self.out, job).model)
+        return StageFolder(self.out, job).has_model
 
     def models_needed(self) -> set[str]:
         """The stages whose model some unfinished stage or evaluation has yet to read."""
-        unfinished = (name for name in self.stages if not StageFolder(self.out, name).done)
-        needed = {parent for name in unfinished if (parent := self.stages[name])}
+        needed = {parent for name in self.to_run() if (parent := self.stages.get(name))}
         return needed | set(filter(self._lacks_evaluations, self.stages))
 
     def to_run(self) -> list[str]:
-        """The jobs with no result, and the stages whose deleted model one of those needs."""
-        left, needed = set(), set()
+        """The jobs with no current result, and the stages whose deleted model is needed."""
+        left, needed = set(), set[str | None](self.kept)
         for name, parent in reversed(list(self.stages.items())):
-            if not StageFolder(self.out, name).done or (
-                not self.has_output(name) and (name in needed or self._lacks_evaluations(name))
+            folder = StageFolder(self.out, name)
+            if not folder.is_current or (
+                not exists(folder.model) and (name in needed or self._lacks_evaluations(name))
             ):
                 left.add(name)
                 needed.add(parent)
         left.update(name for name in self.batches if not self.has_output(name))
         return [name for name in self.parents if name in left]
+
+    def to_check(self, to_run: Collection[str]) -> list[str]:
+        """The finished stages that follow one in `to_run`. Other weights there outdate them."""
+        in_doubt: dict[str, None] = {}
+        for name, parent in self.stages.items():
+            if name not in to_run and (parent in to_run or parent in in_doubt):
+                in_doubt[name] = None
+        return list(in_doubt)
 
     def _lacks_evaluations(self, model: str) -> bool:
         wanted = self.evaluations.get(model)

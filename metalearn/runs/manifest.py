@@ -12,8 +12,10 @@ from metalearn.files import read_versioned
 from metalearn.paths import exists, matching
 from metalearn.records import Record, StoredRecord
 from metalearn.runs.folders import UNTRAINED
+from metalearn.runs.inputs import Input
 from metalearn.runs.job_tree import EvaluationBatch, JobTree
 lazy from metalearn.runs.migration import migrate
+lazy from metalearn.runs.retention import promised_models
 
 ENDINGS = ("zero-shot", "non-episodic fine-tune", "episodic fine-tune", "target in training")
 
@@ -55,6 +57,8 @@ class CellRecord(Record):
     citation: str | None = None
     unlike: list[str] = []
     """The settings that differ from those of the published figure."""
+    inputs: list[str] = []
+    """The keys of the grid's inputs that its results are made from."""
 
     @property
     def name(self) -> str:
@@ -88,6 +92,8 @@ class Manifest(StoredRecord):
 
     out: Path = Field(exclude=True)
     name: str = Field(exclude=True)
+    addresses: list[str] = []
+    """Where its file was. They tell apart files with the same stem."""
     cells: list[CellRecord]
     parents: dict[str, str | None]
     """Maps each stage to its parent. Parents come before their children."""
@@ -98,6 +104,7 @@ class Manifest(StoredRecord):
     """The evaluation jobs that the last launch submitted, or found under way."""
     starting_models: list[Path] = []
     """The folders that its cells have as `model`."""
+    inputs: dict[str, Input] = {}
     keep_models: KeepModels = "all"
     wandb: dict[str, Any]
     quoted: list[Quoted] = []
@@ -110,7 +117,11 @@ class Manifest(StoredRecord):
 
     @property
     def jobs(self) -> JobTree:
-        return JobTree(self.out, self.parents, self.wanted, self.batches)
+        return JobTree(self.out, self.parents, self.wanted, self.batches, promised_models(self))
+
+    def with_ancestors(self, stage: str) -> list[str]:
+        parent = self.parents[stage]
+        return [stage, *self.with_ancestors(parent)] if parent else [stage]
 
     def save(self) -> None:
         self.write(self.folder / "grid.json")

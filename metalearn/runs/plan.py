@@ -5,15 +5,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from metalearn.config.settings import Evaluate, Experiment, ModelSettings, Runtime, Task
+from metalearn.config.settings import Evaluate, Experiment, MaxRows, ModelSettings, Runtime, Task
 from metalearn.errors import NotOnDisk, UserError
 from metalearn.evaluation.adapt import adaptation
 from metalearn.evaluation.records import Evaluation
 from metalearn.evaluation.request import TaskRequest, asked_evaluations, narrowed, own_head
 from metalearn.files import digest
+from metalearn.methods import method_class
+from metalearn.model.pretrained import Pretrained
 from metalearn.runs.execute import Work
 from metalearn.runs.facts import recipe_facts
 from metalearn.runs.folders import UNTRAINED
+from metalearn.runs.inputs import Input, ModelInput, by_key
 from metalearn.runs.job_tree import JobTree
 from metalearn.runs.manifest import CellFacts, CellRecord, Manifest
 from metalearn.runs.migration import migrate
@@ -21,7 +24,7 @@ from metalearn.runs.prepare import PreparedModel, Preparer
 from metalearn.tasks import task_kind
 from metalearn.training.recipe import Recipe, evaluated_tasks, named_tasks, recipes
 from metalearn.training.stage import Stage
-lazy from metalearn.runs.grid_plan import cell_record, plan_grid  # noqa: F401
+from metalearn.user_code import code_digest
 
 
 @dataclass
@@ -36,30 +39,52 @@ class PlannedModel:
     stage: Stage | None
     folder: Path | None
     """The folder of the pretrained model that the experiment starts from."""
+    reads: list[ModelInput]
+    """The users' model folders that its own job reads."""
+    max_rows: MaxRows
+    tasks: dict[str, Task] = field(default_factory=dict)
+    """Every task that it is trained or evaluated on."""
     evaluations: dict[str, Evaluation] = field(default_factory=dict)
     with_stage: set[str] = field(default_factory=set)
     """The evaluations for `target` and `score`, which the stage's own job makes."""
     requests: list[TaskRequest] = field(default_factory=list)
+    saving: set[str] = field(default_factory=set)
+    """The evaluations that keep their adapted model."""
 
-    def saving_a_model(self) -> set[str]:
-        """The evaluations that keep their adapted model."""
-        return {
-            name
-            for request in self.requests
-            for name, one in request.evaluations.items()
-            if request.settings.get(one.adapt, {}).get("save_model")
-        }
-
-    def training(self, wanted: set[str]) -> Work:
+    def training(self, wanted: set[str], only_if_outdated: bool = False) -> Work:
+        requests = narrowed(self.requests, wanted & self.with_stage)
+        classes: list[type] = [type(request.data.kind) for request in requests]
+        if self.stage:
+            classes += [
+                method_class(self.stage.recipe.method),
+                *map(type, self.stage.kinds.values()),
+            ]
         return Work(
             model=self.name,
             stage=self.stage,
-            requests=narrowed(self.requests, wanted & self.with_stage),
+            requests=requests,
+            only_if_outdated=only_if_outdated,
+            models=self.reads,
+            code=_code_digests(classes),
         )
 
     def evaluating(self, names: set[str]) -> Work:
-        folder = None if self.recipe else self.folder
-        return Work(model=self.name, folder=folder, requests=narrowed(self.requests, names))
+        requests = narrowed(self.requests, names)
+        return Work(
+            model=self.name,
+            folder=None if self.recipe else self.folder,
+            requests=requests,
+            models=[] if self.recipe else self.reads,
+            code=_code_digests([type(request.data.kind) for request in requests]),
+        )
+
+
+def _code_digests(classes: Sequence[type]) -> dict[str, str]:
+    return {
+        f"{cls.__module__}:{cls.__qualname__}": found
+        for cls in classes
+        if (found := code_digest(cls))
+    }
 
 
 @dataclass(frozen=True)
@@ -71,6 +96,8 @@ class PlannedExperiment:
     scored: dict[str, list[str]]
     """Of those, the ones for `target` and `score`."""
     facts: CellFacts
+    inputs: list[str]
+    """The keys of the plan's inputs that its results are made from."""
 
     @property
     def last_model(self) -> str:
@@ -86,6 +113,7 @@ class Plan:
         """Parents come before their children."""
         self.wanted: dict[str, set[str]] = {}
         """The models of the experiments that are to run, each with its evaluations."""
+        self.inputs: dict[str, Input] = {}
         self._fetching, self._looking = Preparer(runtime), Preparer(runtime, look_only=True)
         migrate(self.out)
 
@@ -128,17 +156,25 @@ class Plan:
             request = prepared and attempt(preparer.request, prepared, task, some, section)
             found = request.evaluations if request else _placeholders(some, task, section)
             model.evaluations |= found
+            model.tasks[some[0].task] = task
+            if section and section.save_models:
+                model.saving.update(name for name, one in found.items() if _trains(one))
             if request:
                 model.requests.append(request)
                 zero_shot[request.data.name] = request.zero_shot
+                if found:
+                    inputs.extend(preparer.task_inputs(task, request.data))
             return list(found)
 
         scored: dict[str, list[str]] = {}
         zero_shot: dict[str, bool] = {}
+        inputs: list[Input] = []
+        start = attempt(preparer.pretrained, experiment.model)
         steps: Sequence[ModelSettings] = chain or [experiment]
         for settings in steps:
             prepared = attempt(preparer.model, settings)
-            model = self._model(settings, prepared, next(reversed(scored), None), experiment)
+            inputs += prepared.inputs if prepared else []
+            model = self._model(settings, prepared, start, next(reversed(scored), None), experiment)
             tasks = scored_tasks(settings, experiment)
             scored[model.name] = []
             for task in tasks:
@@ -159,7 +195,8 @@ class Plan:
         facts = recipe_facts(chain[-1]) if chain else _untrained_facts(experiment, origin)
         if experiment.target in zero_shot:
             facts = facts.model_copy(update={"zero_shot": zero_shot[experiment.target]})
-        return PlannedExperiment(evaluations, scored, facts)
+        self.inputs |= (keyed := by_key(inputs))
+        return PlannedExperiment(evaluations, scored, facts, list(keyed))
 
     def manifest(
         self, name: str, cells: list[CellRecord], runtime: Runtime, **shown: Any
@@ -174,6 +211,7 @@ class Plan:
             evaluations={name: one for model in models for name, one in model.evaluations.items()},
             wanted={model.name: list(model.evaluations) for model in models},
             starting_models=sorted({model.folder.resolve() for model in models if model.folder}),
+            inputs=self.inputs,
             wandb=runtime.wandb.model_dump(),
             **shown,
         )
@@ -182,6 +220,7 @@ class Plan:
         self,
         settings: ModelSettings,
         prepared: PreparedModel | None,
+        start: Pretrained | None,
         parent: str | None,
         experiment: Experiment,
     ) -> PlannedModel:
@@ -196,10 +235,11 @@ class Plan:
             name = f"{UNTRAINED}unprepared-{digest(settings.model)[:5]}"
         if name not in self.models:
             stage = prepared.stage if prepared else None
-            folder = prepared.pretrained.folder if prepared else None
+            folder, reads = start.folder if start else None, prepared.folders if prepared else []
             self.models[name] = PlannedModel(
-                name, parent, experiment.runtime(), recipe, stage, folder
+                name, parent, experiment.runtime(), recipe, stage, folder, reads, settings.max_rows
             )
+        self.models[name].tasks |= recipe.tasks if recipe else {}
         return self.models[name]
 
 
@@ -222,6 +262,10 @@ def few_shot_evaluations(experiment: Experiment, origin: str) -> list[list[Evalu
     for way in {one.adapt for some in asked for one in some if one.shots}:
         adaptation(way).settings(experiment.evaluate, experiment)
     return asked
+
+
+def _trains(evaluation: Evaluation) -> bool:
+    return bool(evaluation.shots) and adaptation(evaluation.adapt).trains
 
 
 def _placeholders(

@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +18,13 @@ from metalearn.evaluation.records import Evaluation
 from metalearn.evaluation.request import SCORED_SPLITS, TaskRequest, evaluation_name
 from metalearn.evaluation.support import SupportDraws
 from metalearn.files import digest
+from metalearn.methods import method_class
 from metalearn.model.description import ModelDescription
 from metalearn.model.pretrained import Pretrained, find_model
 from metalearn.paths import exists
 from metalearn.runs.checks import check_dev_is_unseen, check_layers, check_sizes
 from metalearn.runs.folders import StageFolder
+from metalearn.runs.inputs import DataInputs, Input, ModelInput, code_inputs
 from metalearn.runs.leaks import Leaks
 from metalearn.runs.migration import released_name
 from metalearn.tasks.prepared import TaskData, open_store
@@ -30,6 +32,7 @@ from metalearn.tasks.tokenising import TaskTokeniser
 from metalearn.training.few_shot import stage_task
 from metalearn.training.recipe import Recipe, check_kinds
 from metalearn.training.stage import HelperModel, Stage, stage_identity, stage_name
+from metalearn.user_code import code_digest
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +46,10 @@ class PreparedModel:
     description: ModelDescription
     stage: Stage | None
     training_rows: list[TokenStore]
+    folders: list[ModelInput]
+    """The users' model folders that its job reads."""
+    inputs: list[Input]
+    """All that it is made from, in any stage of its chain."""
 
 
 class Preparer:
@@ -56,9 +63,12 @@ class Preparer:
         self._dev_checked: set[str] = set()
         self._warn = functools.cache(log.warning)
         self._first_with_head: dict[str, str] = {}
-        self._pretrained = functools.cache(
-            lambda name: find_model(name, runtime.cache, download=not look_only)
-        )
+        self._data_inputs = DataInputs(runtime, look_only)
+        self.pretrained = functools.cache(self._find_model)
+
+    def _find_model(self, name: str) -> Pretrained:
+        model = find_model(name, self._runtime.cache, download=not self._look_only)
+        return replace(model, folder=model.folder.resolve())  # a link may move before a job starts
 
     def stage(self, recipe: Recipe) -> Stage:
         if (key := recipe.key) not in self._stages:
@@ -67,15 +77,36 @@ class Preparer:
 
     def model(self, settings: ModelSettings) -> PreparedModel:
         """The model that a recipe trains or, given plain settings, their `model` as it is."""
-        pretrained = self._pretrained(settings.model)
+        pretrained = self.pretrained(settings.model)
         start = _describe_start(settings.model, pretrained)
         stores = [seen.store for seen in start.history if seen.store and exists(seen.store)]
         rows = list(map(open_store, stores))
+        inputs: list[Input] = [ModelInput.of(settings.model, pretrained)]
+        folders = [ModelInput.of(str(pretrained.folder), pretrained)]
         if not isinstance(settings, Recipe):
-            return PreparedModel(settings, pretrained, start, None, rows)
+            return PreparedModel(settings, pretrained, start, None, rows, folders, inputs)
         stages = list(map(self.stage, settings.chain))
         rows += [stage.store(task, "train") for stage in stages for task in stage.data.values()]
-        return PreparedModel(settings, pretrained, stages[-1].describe(), stages[-1], rows)
+        for recipe, stage in zip(settings.chain, stages, strict=True):
+            inputs += self._stage_inputs(recipe, stage)
+        if stage.parent:
+            folders = []
+        if stage.helper:
+            helper = self.pretrained(_helper_name(settings, stage.helper.setting))
+            folders.append(ModelInput.of(str(helper.folder), helper))
+        return PreparedModel(settings, pretrained, stage.describe(), stage, rows, folders, inputs)
+
+    def task_inputs(self, task: Task, data: TaskData) -> list[Input]:
+        return self._data_inputs.of(task, data)
+
+    def _stage_inputs(self, recipe: Recipe, stage: Stage) -> list[Input]:
+        inputs = code_inputs([method_class(recipe.method)])
+        for name, data in stage.data.items():
+            inputs += self.task_inputs(recipe.tasks[name], data)
+        if stage.helper:
+            name = _helper_name(recipe, stage.helper.setting)
+            inputs.append(ModelInput.of(name, self.pretrained(name)))
+        return inputs
 
     def request(
         self,
@@ -90,6 +121,7 @@ class Preparer:
         task = task.model_copy(update={"swap_facts": False})
         few_shot = any(one.shots for one in evaluations)
         splits = ("train", *SCORED_SPLITS) if few_shot else SCORED_SPLITS
+        self._data_inputs.refresh(task, splits)
         data = self._tokeniser.task_data(name, task, splits, model.pretrained, common)
         held_out = data.only("train").without_passages_of([data]).held_out
         if model.stage and name in model.stage.recipe.chosen_on:
@@ -104,7 +136,7 @@ class Preparer:
         all_rows = self._with_training_rows(data, task, model)
         by_name = {}
         for one in evaluations:
-            own_settings = settings.get(one.adapt, {})
+            own_settings = settings.get(one.adapt, {}) | _code_identity([type(data.kind)])
             by_name[evaluation_name(one, data, common.precision, own_settings, dev_rows)] = one
         return TaskRequest(
             data=data,
@@ -159,7 +191,7 @@ class Preparer:
         return data
 
     def _prepared(self, recipe: Recipe) -> Stage:
-        model = self._pretrained(recipe.model)
+        model = self.pretrained(recipe.model)
         parent = self.stage(recipe.parent) if recipe.parent else None
         check_layers(recipe, model)
         whole = {}
@@ -173,9 +205,11 @@ class Preparer:
         start = parent.name if parent else model.digest
         settings = recipe.method_settings().identity()
         identity = stage_identity(recipe, settings, start, data, target, helper)
+        kinds = [type(task.kind) for task in data.values()]
+        identity |= _code_identity([method_class(recipe.method), *kinds])
         stage = Stage(
             name=stage_name(identity),
-            recipe=recipe.without_credentials(),
+            recipe=recipe.for_storing(self._runtime),
             parent=parent.name if parent else None,
             pretrained=model.folder,
             identity=identity,
@@ -201,6 +235,7 @@ class Preparer:
     def _task(
         self, recipe: Recipe, name: str, splits: Sequence[str], model: Pretrained
     ) -> TaskData:
+        self._data_inputs.refresh(recipe.tasks[name], splits)
         return stage_task(self._tokeniser, recipe, name, splits, model)
 
     def _target(self, recipe: Recipe, model: Pretrained) -> TaskData | None:
@@ -221,7 +256,7 @@ class Preparer:
     def _helper(self, recipe: Recipe) -> HelperModel | None:
         if (source := recipe.task_source()) is None:
             return None
-        model = self._pretrained(recipe.settings[source.setting]["model"] or recipe.model)
+        model = self.pretrained(_helper_name(recipe, source.setting))
         data = {
             name: self._task(recipe, name, ("train",), model) for name in recipe.settings["tasks"]
         }
@@ -243,6 +278,16 @@ def _describe_start(name: str, model: Pretrained) -> ModelDescription:
         known = folder.stage().describe()
         return known.model_copy(update={"heads": description.heads})
     return description
+
+
+def _code_identity(classes: Sequence[type]) -> dict[str, list[str]]:
+    """What registered classes add to a name. Built-in ones add nothing."""
+    digests = list(filter(None, map(code_digest, classes)))
+    return {"code": digests} if digests else {}
+
+
+def _helper_name(recipe: Recipe, setting: str) -> str:
+    return str(recipe.settings[setting]["model"] or recipe.model)
 
 
 def _has_passages(tasks: dict[str, TaskData]) -> bool:

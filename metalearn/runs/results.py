@@ -1,8 +1,9 @@
 """Reading a grid's finished stages and evaluations back from the disk."""
 
+import functools
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,8 @@ class CellResult:
     test_rows_in_training: int
     dev_borrowed_from: str
     """The tasks that `dev` was scored on, where the target has no dev set. Otherwise empty."""
+    stale: tuple[str, ...] = ()
+    """The files, URLs, models and code that have changed since its scores were made."""
 
     @property
     def seeds(self) -> int:
@@ -87,15 +90,32 @@ class CellResult:
         }
 
 
-def cell_results(manifest: Manifest) -> list[CellResult]:
+def stored_results(manifest: Manifest) -> list[CellResult]:
     return [_cell_result(manifest, cell) for cell in manifest.cells]
 
 
+def cell_results(manifest: Manifest, online: bool = False) -> list[CellResult]:
+    """Each cell's results, marked if they are stale. Only `online` are URLs looked at."""
+
+    @functools.cache
+    def has_changed(key: str) -> bool:
+        one = manifest.inputs[key]
+        return (online or one.kind != "url") and one.has_changed()
+
+    results = []
+    for result in stored_results(manifest):
+        has_scores = any(model.stage or model.evaluations for model in result.models)
+        changed = filter(has_changed, result.cell.inputs if has_scores else [])
+        stale = sorted({manifest.inputs[key].name for key in changed})
+        results.append(replace(result, stale=tuple(stale)))
+    return results
+
+
 def model_results(out: Path, name: str, evaluations: Sequence[str]) -> ModelResults | None:
-    """Read a model's finished evaluations. Returns None if its stage has not finished."""
+    """Read a model's finished evaluations. Returns None if its stage has no current result."""
     if name.startswith(UNTRAINED):
         stage, digest = None, name.removeprefix(UNTRAINED)
-    elif (folder := StageFolder(out, name)).done:
+    elif (folder := StageFolder(out, name)).is_current:
         stage = folder.result()
         digest = stage.model_digest
     else:
@@ -139,6 +159,7 @@ def evaluation_rows(results: Sequence[CellResult]) -> list[dict[str, Any]]:
                 for split, scores in one.scores.items():
                     figures = {name: x for name, x in scores.items() if not isinstance(x, dict)}
                     row = about | {"split": split, "score": one.figure(split), **figures}
+                    row["stale"] = bool(result.stale)
                     row["dir"] = str(model.folder(one).path)
                     axes = {
                         f"axis:{axis}" if axis in row else axis: label

@@ -13,6 +13,7 @@ from metalearn.errors import UserError, suggestion
 from metalearn.tasks.base import TaskKind
 from metalearn.tasks.classification import Classification, plain
 from metalearn.tasks.nli import LABEL_OF
+from metalearn.user_code import code_parts
 
 # Import paths rather than classes, so that other ranks can find a user's kind too.
 KINDS = {
@@ -29,6 +30,7 @@ _ROWS_TO_LOOK_AT = 50
 def register_task_kind(kind: type[TaskKind]) -> None:
     """Make `kind: NAME` valid. Other ranks must be able to import the class's module."""
     KINDS[kind.name] = f"{kind.__module__}:{kind.__qualname__}"
+    code_parts(kind)  # read now, while its files are still what was imported
 
 
 def task_kind(name: str, labels: Sequence[str] = ()) -> TaskKind:

@@ -19,6 +19,7 @@ from metalearn.tasks.base import TaskKind
 from metalearn.tasks.classification import NLI_LABELS, Classification
 from metalearn.tasks.prepared import DataFile, Split, TaskData
 from metalearn.tasks.swaps import swapped_facts
+from metalearn.user_code import code_digest
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +108,8 @@ class TaskTokeniser:
         contents = [file_digest(path, self._runtime.cache) for path in paths]
         fields = set(ReadOptions.model_fields)
         options = [source.model_dump(mode="json", include=fields) for source in sources]
-        return [task.kind, kind.version, task.language, contents, options]
+        version = code_digest(type(kind)) or kind.version
+        return [task.kind, version, task.language, contents, options]
 
     def _tokenised(
         self,

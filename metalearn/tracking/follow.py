@@ -16,7 +16,7 @@ class MetricsReader:
         self._offset, self._last_line = 0, b""
 
     def new_records(self) -> Iterator[dict[str, Any]]:
-        place = self._folder.path if self._folder.done else self._folder.partial
+        place = self._folder.path if self._folder.is_settled else self._folder.partial
         with suppress(FileNotFoundError), (place / "metrics.jsonl").open("rb") as file:
             file.seek(self._offset - len(self._last_line))
             if file.read(len(self._last_line)) != self._last_line:

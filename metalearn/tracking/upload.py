@@ -111,7 +111,7 @@ class Upload:
         """Log the new steps, and return whether every stage is finished and fully logged."""
         earlier_steps = 0
         for folder, reader in zip(self._folders, self._readers, strict=True):
-            done, role = folder.done, folder.name.partition("-")[0]
+            done, role = folder.is_settled, folder.name.partition("-")[0]
             for record in reader.new_records():
                 rates = {
                     f"{unit}_per_second": record[unit] / max(record["seconds"], 1e-4)

@@ -15,7 +15,6 @@ from metalearn.paths import exists
 from metalearn.records import Record, StoredRecord
 from metalearn.tasks.prepared import DataFile
 from metalearn.training.assemble import Training
-from metalearn.training.recipe import Recipe
 from metalearn.training.software import commit, versions
 from metalearn.training.stage import Stage
 
@@ -52,7 +51,7 @@ class Provenance(StoredRecord):
 
 def record_start(stage: Stage, training: Training, first_step: int, folder: Path) -> None:
     """Write the stage's config.yaml and stage.json, and add this start to its provenance."""
-    write_text(folder / "config.yaml", to_yaml(experiment_document(stage.recipe)))
+    write_text(folder / "config.yaml", to_yaml(experiment_document(stage)))
     stage.write(folder / "stage.json")
     engine, path = training.method.engine, folder / "provenance.json"
     start = Start(
@@ -81,18 +80,24 @@ def record_start(stage: Stage, training: Training, first_step: int, folder: Path
     ).write(path)
 
 
-def experiment_document(recipe: Recipe) -> dict[str, Any]:
+def experiment_document(stage: Stage) -> dict[str, Any]:
     """An experiment file that gives this stage again."""
+    recipe = stage.recipe
     document = recipe.model_dump(mode="json", include={*ModelSettings.model_fields, "target"})
-    tasks = {name: task for stage in recipe.chain for name, task in stage.tasks.items()}
+    # A link, or a hub name with no commit, may lead to other weights later.
+    if Path(recipe.model).is_absolute():
+        document["model"] = str(stage.pretrained)
+    elif stage.pretrained.parent.name == "snapshots":
+        document["model"] = f"{recipe.model.partition('@')[0]}@{stage.pretrained.name}"
+    tasks = {name: task for one in recipe.chain for name, task in one.tasks.items()}
     document["tasks"] = {
         name: task.model_dump(mode="json", exclude_defaults=True) for name, task in tasks.items()
     }
     if recipe.evaluated_on:  # their test passages are held out of training
         document["evaluate"] = {"tasks": recipe.evaluated_on}
     sections: dict[str, list[dict[str, Any]]] = {}
-    for stage in recipe.chain:
-        sections.setdefault(stage.label, []).append(stage.settings | {"score": stage.scored_on})
+    for one in recipe.chain:
+        sections.setdefault(one.label, []).append(one.settings | {"score": one.scored_on})
     return document | {
         label: stages if len(stages) > 1 else stages[0] for label, stages in sections.items()
     }

@@ -6,7 +6,14 @@ from typing import Any
 
 from metalearn.config.documents import validate
 from metalearn.config.experiment import known_tasks
-from metalearn.config.settings import SPLITS, Experiment, ModelSettings, StageSettings, Task
+from metalearn.config.settings import (
+    SPLITS,
+    Experiment,
+    ModelSettings,
+    Runtime,
+    StageSettings,
+    Task,
+)
 from metalearn.config.stages import StageSection, stage_sections
 from metalearn.data.sources import without_credentials
 from metalearn.engine.task_source import TaskSource
@@ -77,10 +84,10 @@ class Recipe(ModelSettings):
     def task_source(self) -> TaskSource | None:
         return method_class(self.method).task_source(self.method_settings())
 
-    def without_credentials(self) -> Recipe:
-        """For storing: once the data is on disk, no password or token in a URL is needed."""
-        tasks = {name: without_credentials(task) for name, task in self.tasks.items()}
-        parent = self.parent and self.parent.without_credentials()
+    def for_storing(self, runtime: Runtime) -> Recipe:
+        """Return the recipe with a checksum for each downloaded URL, and with no credentials."""
+        tasks = {name: without_credentials(task, runtime) for name, task in self.tasks.items()}
+        parent = self.parent and self.parent.for_storing(runtime)
         return self.model_copy(update={"tasks": tasks, "parent": parent})
 
 

@@ -68,7 +68,7 @@ def export(stage: Stage, start: Path, network: Network, weights: Weights, folder
     task = stage.exported
     hf_model.config.update({"task_kind": task.task.kind, "task_language": task.language})
     export_weights(hf_model, description, folder)
-    export_tokenizer(stage.pretrained, task.kind.max_length(recipe), folder)
+    export_tokenizer(start, task.kind.max_length(recipe), folder)
 
 
 def _made_tasks(

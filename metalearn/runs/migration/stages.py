@@ -101,6 +101,8 @@ def migrate_stage(path: Path, record: Old) -> None:
     if result["format"] == 1:
         log.info("Upgrading %s", folder.name)
         result["model_digest"] = _model_digest(folder)
+        if stage.parent:
+            result["parent_digest"] = _model_digest(StageFolder(folder.out, stage.parent))
         for task, name in names.items():
             if not EvaluationFolder(folder.out, result["model_digest"], name).done:
                 _copy_scores(folder, stage, scored[task], name, result, old)
