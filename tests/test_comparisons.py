@@ -143,8 +143,10 @@ def test_a_baseline_that_is_absent_is_told_from_one_that_has_not_finished(manife
     assert notes == ["The grid has no fair baseline."] * 2
     for stage in only(manifest, "plain").cells[0].stages:
         shutil.rmtree(manifest.out / stage)
-    row = gains(manifest)[0]
+    row = gains(only(manifest, "reptile", "plain", "no transfer"))[0]
     assert (row["baseline"], row["gain"], row["note"]) == ("plain", "…", "")
+    row = gains(only(manifest, "reptile", "plain", "short"))[0]
+    assert row["baseline"] == "short" and row["note"].startswith("Differs in training budget")
 
 
 def test_every_format_has_a_verdict_only_with_seeds_and_a_fair_baseline(manifest):

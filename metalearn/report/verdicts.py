@@ -81,9 +81,11 @@ def _with_its_baseline(
         comparison.fair_instead = _name(fairest, ours)
     elif baselines.uses_meta_learning(ours):
         # Fairness is read from finished stages, so it may be too soon to say that there is none.
-        if not named and (awaited := baselines.awaited_baseline(ours, everything, unfinished)):
+        awaited = baselines.awaited_baseline(ours, everything, unfinished)
+        comparison.lacks_fair_baseline = awaited is None
+        has_same_tasks = theirs and theirs.result.cell.facts.tasks == ours.result.cell.facts.tasks
+        if awaited and not (named or has_same_tasks):
             return Comparison(ours, awaited.name)
-        comparison.lacks_fair_baseline = True
     return comparison
 
 
