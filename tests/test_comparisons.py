@@ -60,12 +60,12 @@ def launched(tiny, tmp_path_factory):
     """Reptile draws 2 x 24 examples. Only `plain` gives plain transfer the same of everything."""
     folder, reptile = tmp_path_factory.mktemp("fair"), {"method": "reptile"}
     rows = {
-        "short": {"train.steps": 1},
-        "capped": {"max_rows.train": 100},
+        "short": {"train.steps": 1, "evaluate": None},
+        "capped": {"max_rows.train": 100, "evaluate": None},
         "other rate": {"finetune.lr": 1e-3},
         "plain": {},
         "reptile": {"train": reptile},
-        "no transfer": {"train": None},
+        "no transfer": {"train": None, "evaluate": None},
     }
     grid = {
         "train": {"tasks": ["nli-en"], "steps": 2, "batch_size": 24, "shot": 2, "inner_steps": 1},
@@ -266,10 +266,11 @@ def test_draws_compare_ways_to_adapt_and_not_stages_given_as_the_model(launched,
 def test_the_demo_gives_each_method_the_budget_of_its_baseline(tiny, tmp_path):
     quick = {"tasks": ["topics-de"], "shots": [1], "draws": 1}
     settings = {"model": tiny(), "out": tmp_path, "parallel.ranks": 1, "evaluate": quick}
-    metalearn.grid("demo", settings)
+    metalearn.grid("demo", settings | {"max_rows": {"dev": 6, "test": 10}})
     for method in ("reptile", "protonet"):
         (row,) = gains(Manifest.load(tmp_path, "demo"), f"method={method}")
         assert (row["baseline"], row["note"]) == ("method=supervised", "")
+    assert not gains(Manifest.load(tmp_path, "demo"), "method=supervised")
 
 
 @pytest.mark.parametrize("name", ["template", "small"])

@@ -65,8 +65,8 @@ def _warnings(comparisons: Sequence[Comparison]) -> list[str]:
     lines = []
     if count := sum(one.untested == "one seed" for one in comparisons):
         lines.append(
-            f"{count} gain(s) rest on one seed, and get no verdict. For one, give the grid the "
-            "axis seed: [0, 1, 2]."
+            f"{count} gain(s) rest on one seed, and get no verdict. To test them, give the grid "
+            "the axis seed: [0, 1, 2]."
         )
     if count := sum(one.lacks_fair_baseline for one in comparisons):
         lines.append(

@@ -73,6 +73,8 @@ def _with_its_baseline(
     if not named and any(cell.name == ours.result.cell.baseline for cell in unfinished):
         return Comparison(ours, ours.result.cell.baseline)
     fairest = baselines.fairest_baseline(ours, everything)
+    if not named and fairest and fairest.result.cell.baseline == ours.result.cell.name:
+        return Comparison(ours)  # the two are compared the other way round
     theirs = named or fairest
     comparison = _compare(ours, theirs) if theirs else Comparison(ours)
     if theirs and not comparison.differences:
