@@ -82,6 +82,8 @@ class ReadOptions(Settings):
     """The labels' names, in the order of the file's integers; or a map to them (null: no gold)."""
     quoting: Literal["auto", "csv", "none"] = "auto"
     """Whether `"` encloses a field (csv) or is ordinary text (none)."""
+    sheet: str | None = None
+    """The sheet of a workbook to read, where several hold such data."""
     passages: Annotated[str, Field(pattern=r"^[1-9]\d*-\d*$")] | None = None
     """For DROP, read only a range of the file's passages, counted from 1: like `1-4`, or `7-` for
     the rest."""
