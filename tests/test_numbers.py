@@ -63,12 +63,23 @@ def test_words_are_read_back_exactly(language, value):
     assert [found for _, found in read(FRAMES[language].format(text), language)] == [value], text
 
 
-@pytest.mark.parametrize("language", [*LANGUAGES, "id", "ja", "sw", "pt-BR", "unknown", None])
+@pytest.mark.parametrize(
+    "language", [*LANGUAGES, "id", "ja", "ko", "th", "hi", "sw", "pt-BR", "unknown", None]
+)
 @seeded
 @given(
     st.lists(
         st.sampled_from(
-            [*"0179.,-− ٫٬۴\u202f’两零十万亿点第İß", "mil", "million", "one", "و", "هزار", "ein"]
+            [
+                *"0179.,-− ٫٬۴\u202f’两零十万亿点第İß",
+                "mil",
+                "million",
+                "one",
+                "و",
+                "هزار",
+                "ein",
+                *"千百만천",
+            ]
         )
     )
 )
@@ -97,6 +108,27 @@ def test_any_text_gives_numbers_in_order_and_apart(language, pieces):
         ("fr", "1 234,5 km et un chat, quatre-vingt-dix", "1234.5 90"),
         ("es", "2 mil millones y una casa", "2000000000"),
         ("id", "1.500 dan dua puluh satu dan 3,5 juta", "1500 21 3500000"),
+        ("es", "70 000 euros, 1 234 567,5 y 2 millones 300 mil", "70000 1234567.5 2300000"),
+        ("de-US", "70 000 und 1.500", "70000 1500"),
+        ("de-CH", "1'500.5 und 70’000", "1500.5 70000"),
+        ("pt_BR", "70 000 e 1.500,25", "70000 1500.25"),
+        ("hi", "250,000, 2,50,000, 1,250,000.5, २,५०,०००", "250000 250000 1250000.5 250000"),
+        ("hin_Deva", "3 करोड़ लोग, 2 लाख 50 हजार", "30000000 250000"),
+        ("ur", "2,50,000", "250000"),
+        ("bn", "250,000", "250000"),
+        (
+            "ja",
+            "7万円と1億2千5百万人、3万5000、１，２００円、3京都",
+            "70000 125000000 35000 1200 3",
+        ),
+        ("ja-JP", "八万五千人、千二百、百二十三、千葉", "85000 1200 123"),
+        ("ko", "7만명, 1억 2천만원, 2천500만, 3백만, 제5조", "70000 120000000 25000000 3000000 5"),
+        ("th", "มี7หมื่นคน 2 ล้าน 5 แสนบาท ๓ พันล้านบาท 5 พันธุ์", "70000 2500000 3000000000 5"),
+        ("my", "၅ သောင်းကျော်", "50000"),
+        ("km", "៥ម៉ឺននាក់", "50000"),
+        ("zh-TW", "3百萬人，兩萬", "3000000 20000"),
+        ("he", "3 מיליון", "3000000"),
+        ("sw", "watu milioni 2.5", "2500000"),
     ],
 )
 def test_numbers_in_running_text(language, text, values):
@@ -113,6 +145,9 @@ def test_numbers_in_running_text(language, text, values):
         ("zh", "多多少百万人？", 10**6),
         ("zh", "多少万人？", 10**4),
         ("zh", "伊万走了多少千米，超过500万？", 1),
+        ("ja", "何万人ですか？", 10**4),
+        ("ko", "5만명보다 몇 억 원 더?", 10**8),
+        ("th", "กี่ล้านคน", 10**6),
         ("fa", "چند میلیون نفر؟", 10**6),
         ("fa", "چند کشور بیش از ۵ میلیون نفر دارند؟", 1),
     ],

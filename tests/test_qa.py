@@ -77,10 +77,10 @@ def test_bad_questions_are_counted_or_named(tmp_path):
     skipped = read(
         tmp_path / "a.jsonl", as_lines("passage", [[0, "Oslo"]], None), kind="qa"
     ).skipped
-    assert skipped == {"whose answer is not in the passage": 1, "without a gold answer": 1}
+    assert skipped == {"without a gold answer": 1}
     with pytest.raises(UserError, match="line 2: answers must be a list"):
-        read(tmp_path / "a.jsonl", as_lines("passage", [], ["Rome"]), kind="qa")
-    with pytest.raises(UserError, match="article 1: expected SQuAD's paragraphs"):
+        read(tmp_path / "a.jsonl", as_lines("passage", [], [{"start": 14}]), kind="qa")
+    with pytest.raises(UserError, match="no question column among title"):
         read(tmp_path / "a.json", '{"data": [{"title": "x"}]}', kind="qa")
 
 

@@ -77,7 +77,7 @@ def fetch(
 def check(file: Path, overrides: Overrides = None, as_json: Json = False) -> None:
     """Read a file as a task would, and count its rows and labels.
 
-    It takes a task's settings: kind, language, columns, labels and quoting.
+    It takes a task's settings: kind, language, columns, labels, quoting and sheet.
     """
     task, kind = task_for_file(file, nested(parse_overrides(overrides or [])))
     examples = Examples().extend(kind.read(file, task, task.language))

@@ -40,7 +40,8 @@ def predict(
 ) -> None:
     """Label a file's texts, or answer its questions, as JSON Lines.
 
-    It takes a task's settings for reading (columns, labels, quoting, passages), and precision.
+    It takes a task's settings for reading (columns, labels, quoting, sheet, passages), and
+    precision.
     """
     reading = reading_settings(overrides, language)
     precision = validate(

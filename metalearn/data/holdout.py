@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from metalearn.data.languages import same_language
 from metalearn.data.store import TokenStore
 
 
@@ -42,7 +43,7 @@ def in_test_sets(
     found = np.zeros(len(store), bool)
     for test, test_language in tests:
         if store.passages is not None and test.passages is not None:
-            for column in (0,) if language == test_language else (0, 1):
+            for column in (0,) if same_language(language, test_language) else (0, 1):
                 found |= np.isin(store.passages[:, column], test.passages[:, column])
     return found
 

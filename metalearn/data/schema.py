@@ -1,7 +1,8 @@
 """Which column of a table holds which field."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 from metalearn.errors import UserError, suggestion
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", name).casefold()
+def plain_name(name: str) -> str:
+    """A column's name in the form in which names are compared."""
+    return re.sub(r"[\s_\ufeff-]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,18 @@ class Schema:
     order: Sequence[str]
     """The fields of a labelled example, in the order that a file without a header has them."""
     required: Sequence[str]
+    alternatives: Sequence[str] = ()
+    """Fields that can stand in for the last of `order`, which is the gold."""
+    nesting: Sequence[str] = ()
+    """The keys under which an object holds several rows, which share its other fields."""
     unpack: Callable[[Any, Path], list[tuple[str, Any]] | None] = lambda value, path: None
     """The rows of a nested JSON document, with their places, or None if the value is no such
     document."""
 
-    is_data: Callable[[list[list[str]]], bool] = lambda rows: True
-    """Whether a file's first rows, in which no header was recognised, can be read in `order`."""
+    is_data: Callable[[list[list[str]]], bool] | None = None
+    """Whether a file's first rows, in which no header was recognised, can be read in `order`.
+
+    By default they can unless the first looks like column names."""
 
     def requiring(self, fields: Sequence[str]) -> Schema:
         return replace(self, required=fields)
@@ -38,32 +46,44 @@ class Schema:
             raise UserError(
                 f"{path}: unknown field '{field}' in columns, {suggestion(field, self.names)}"
             )
-        return replace(
-            self, names={**self.names, **{field: [str(name)] for field, name in columns.items()}}
-        )
+        taken = {plain_name(str(name)) for name in columns.values()}
+        optional = {
+            field: [name for name in names if plain_name(name) not in taken]
+            for field, names in self.names.items()
+            if field not in self.order
+        }
+        stated = {field: [str(name)] for field, name in columns.items()}
+        return replace(self, names={**self.names, **optional, **stated})
 
     def columns(self, header: Sequence[str], path: Path) -> dict[str, str]:
         return {field: header[position] for field, position in self.positions(header, path).items()}
 
+    def fields_among(self, cells: Iterable[str]) -> set[str]:
+        found = set(map(plain_name, cells))
+        return {field for field, names in self.names.items() if found & {*map(plain_name, names)}}
+
     def is_header(self, cells: Sequence[str]) -> bool:
-        found = set(map(_plain, cells))
-        fields = sum(any(_plain(name) in found for name in names) for names in self.names.values())
-        return fields >= 2
+        return len(self.fields_among(cells)) >= 2
 
     def has_required(self, cells: Sequence[str]) -> bool:
-        found = set(map(_plain, cells))
-        return all(found.intersection(map(_plain, self.names[field])) for field in self.required)
+        return not self._missing(cells)
+
+    def _missing(self, cells: Sequence[str]) -> set[str]:
+        found = self.fields_among(cells)
+        if found.intersection(self.alternatives):
+            found.add(self.order[-1])
+        return set(self.required) - found
 
     def positions(self, header: Sequence[str], path: Path) -> dict[str, int]:
-        cells = [_plain(cell) for cell in header]
+        cells = [plain_name(cell) for cell in header]
         positions = {}
         for field, names in self.names.items():
-            name = next((name for name in map(_plain, names) if name in cells), None)
+            name = next((name for name in map(plain_name, names) if name in cells), None)
             if name is not None:
                 if cells.count(name) > 1:
                     raise UserError(f"{path}: several columns are named '{name}'")
                 positions[field] = cells.index(name)
-            elif field in self.required:
+            elif field in self._missing(header):
                 raise UserError(
                     f"{path}: no {field} column among {', '.join(header)}. Name it with `columns: "
                     f"{{{field}: NAME}}`"

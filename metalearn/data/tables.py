@@ -1,8 +1,9 @@
-"""Named fields from a TSV, CSV, JSON Lines or Parquet file, streamed a row at a time."""
+"""Named fields from a text file, a spreadsheet or a Parquet file, a row at a time."""
 
 import functools
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,15 +12,44 @@ from typing import Any
 lazy import pyarrow.parquet
 
 from metalearn.config.settings import ReadOptions
-from metalearn.data.delimited import read_delimited
-from metalearn.data.schema import Schema
+from metalearn.data import workbook
+from metalearn.data.delimited import possible_headers, read_delimited
+from metalearn.data.nested import as_list
+from metalearn.data.schema import Schema, plain_name
 from metalearn.data.text import Lines
 from metalearn.errors import UserError
 
 Record = dict[str, Any]
-_JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|\]|$))')
+Placed = Iterator[tuple[str, Record]]
+"""Each row's location, like `line 7`, and its fields."""
 MAX_CHARACTERS = 1_000_000
 _OBJECTS_THAT_SHOW_THE_KEYS = 100
+_LINES_THAT_SHOW_THE_KEYS = 200
+_JSON_KEY = re.compile(r'(?<!\\)"([\w -]{1,40})"\s*:')
+
+
+def file_format(path: Path) -> str:
+    """Return parquet, workbook, json or delimited."""
+    if path.suffix.lower() in (".parquet", ".pq"):
+        return "parquet"
+    if path.suffix.lower() in workbook.SUFFIXES:
+        return "workbook"
+    return "json" if Lines(path).is_json() else "delimited"
+
+
+def possible_column_names(path: Path, options: ReadOptions) -> list[list[str]]:
+    """The rows that could be a table's header, or else one list of the keys at any depth."""
+    match file_format(path):
+        case "parquet":
+            columns = _open_parquet(path).schema
+            return [[name for column in columns for name in column.path.split(".")]]
+        case "workbook":
+            sheets = workbook.read_sheets(path, options.sheet)
+            return [row.values for sheet in sheets for row in sheet.possible_headers]
+        case "json":
+            top = "".join(itertools.islice(Lines(path), _LINES_THAT_SHOW_THE_KEYS))
+            return [list(set(_JSON_KEY.findall(top)))]
+    return [row.values for row in possible_headers(Lines(path))]
 
 
 class TableReader:
@@ -29,16 +59,19 @@ class TableReader:
         self.path = path
         self._schema = schema.renamed(options.columns, path)
         self._options = options
-        self._is_parquet = path.suffix.lower() in (".parquet", ".pq")
+        self._format = file_format(path)
+        self._sheets = functools.cache(lambda: workbook.read_sheets(path, options.sheet))
 
-    def __iter__(self) -> Iterator[tuple[str, Record]]:
-        if self._is_parquet:
-            return self._parquet_rows()
-        lines = Lines(self.path)
-        if _JSON_START.match(lines.first()) or {".json", ".jsonl"} & set(self.path.suffixes[-2:]):
-            return self._json_rows(lines)
-        rows = read_delimited(lines, self._schema, self._options)
-        return ((f"line {number}", record) for number, record in rows)
+    def __iter__(self) -> Placed:
+        match self._format:
+            case "parquet":
+                return self._fields(self._parquet_objects())
+            case "json":
+                return self._fields(self._json_objects())
+            case "workbook":
+                sheets = self._sheets()
+                return workbook.read_workbook(self.path, sheets, self._schema, self._options)
+        return read_delimited(Lines(self.path), self._schema, self._options)
 
     def error(self, place: str, cause: str) -> UserError:
         return UserError(f"{self.path}, {place}: {cause}")
@@ -59,9 +92,9 @@ class TableReader:
 
     def label_names(self) -> list[str] | None:
         """The meaning of integer labels, where `datasets` has recorded it."""
-        if not self._is_parquet:
+        if self._format != "parquet":
             return None
-        schema = self._parquet().schema_arrow
+        schema = _open_parquet(self.path).schema_arrow
         features = (
             json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
             .get("info", {})
@@ -71,37 +104,66 @@ class TableReader:
             "names"
         )
 
-    def _json_rows(self, lines: Lines) -> Iterator[tuple[str, Record]]:
-        objects = self._json_objects(lines)
-        start = list(itertools.islice(objects, _OBJECTS_THAT_SHOW_THE_KEYS))
+    def _fields(self, objects: Iterator[tuple[str, Any]]) -> Placed:
+        """The fields of the rows that these objects are, or hold."""
+        rows = (row for place, item in objects for row in self._rows_in(place, item, {}))
+        start = list(itertools.islice(rows, _OBJECTS_THAT_SHOW_THE_KEYS))
         if start:
             self._schema.columns(list({key: None for _, item in start for key in item}), self.path)
         columns = functools.cache(lambda keys: self._schema.requiring(()).columns(keys, self.path))
-        for place, item in itertools.chain(start, objects):
-            yield place, {field: item[key] for field, key in columns(tuple(item)).items()}
+        for place, item in itertools.chain(start, rows):
+            names = columns(tuple(item))
+            yield place, {field: _without_nan(item[key]) for field, key in names.items()}
 
-    def _json_objects(self, lines: Lines) -> Iterator[tuple[str, Record]]:
-        for line, value in lines.json_values():
-            if isinstance(value, list):
-                items = [(f"row {number}", item) for number, item in enumerate(value, start=1)]
-            else:
-                items = self._schema.unpack(value, self.path) or [(f"line {line or 1}", value)]
-            for place, item in items:
-                if not isinstance(item, dict):
-                    raise self.error(place, "expected a JSON object")
-                yield place, item
-
-    def _parquet(self) -> Any:
+    def _rows_in(self, place: str, item: Any, shared: Record) -> Placed:
+        if not isinstance(item, dict):
+            raise self.error(place, "expected a JSON object")
+        key = next((key for key in self._schema.nesting if key in item), None)
+        if key is None and isinstance(item.get("data"), list):
+            key = None if self._schema.fields_among(item) & set(self._schema.order) else "data"
+        if key is None:
+            yield place, shared | item
+            return
+        ids = set(map(plain_name, self._schema.names.get("id", ())))
+        shared = shared | {
+            name: value
+            for name, value in item.items()
+            if name != key and plain_name(name) not in ids
+        }
         try:
-            return pyarrow.parquet.ParquetFile(self.path)
+            inner = as_list(item[key])
+        except ValueError:
+            raise self.error(place, f"the lists in {key} differ in length") from None
+        for number, child in enumerate(inner):
+            yield from self._rows_in(f"{place}, {key}[{number}]", child, shared)
+
+    def _json_objects(self) -> Iterator[tuple[str, Any]]:
+        for line, value in Lines(self.path).json_values():
+            if isinstance(value, list):
+                yield from ((f"row {number}", item) for number, item in enumerate(value, start=1))
+            elif not (isinstance(value, dict) and list(value) == ["header"]):  # as MRQA starts
+                yield from self._schema.unpack(value, self.path) or [(f"line {line or 1}", value)]
+
+    def _parquet_objects(self) -> Iterator[tuple[str, Any]]:
+        file = _open_parquet(self.path)
+        names = file.schema_arrow.names
+        if not set(names) & {*self._schema.nesting, "data"}:
+            names = list(dict.fromkeys(self._schema.columns(names, self.path).values()))
+        try:
+            batches = file.iter_batches(8192, columns=names)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            yield from ((f"row {number}", row) for number, row in enumerate(rows, start=1))
         except (OSError, pyarrow.ArrowException) as error:
             raise UserError(f"cannot read {self.path}: {error}") from None
 
-    def _parquet_rows(self) -> Iterator[tuple[str, Record]]:
-        file = self._parquet()
-        columns = self._schema.columns(file.schema_arrow.names, self.path)
-        batches = file.iter_batches(8192, columns=list(columns.values()))
-        for number, row in enumerate(
-            (row for batch in batches for row in batch.to_pylist()), start=1
-        ):
-            yield f"row {number}", {field: row[name] for field, name in columns.items()}
+
+def _open_parquet(path: Path) -> Any:
+    try:
+        return pyarrow.parquet.ParquetFile(path)
+    except (OSError, pyarrow.ArrowException) as error:
+        raise UserError(f"cannot read {path}: {error}") from None
+
+
+def _without_nan(value: Any) -> Any:
+    """pandas stores a missing value as NaN."""
+    return None if isinstance(value, float) and math.isnan(value) else value

@@ -1,18 +1,14 @@
 """Task kinds. Each owns its reader, features, head, loss, decoding and metrics."""
 
-import itertools
 import pkgutil
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from metalearn.config.documents import Document, validate
 from metalearn.config.settings import Task
-from metalearn.data.text import Lines
 from metalearn.errors import UserError, suggestion
 from metalearn.tasks.base import TaskKind
-from metalearn.tasks.classification import Classification, plain
-from metalearn.tasks.nli import LABEL_OF
+from metalearn.tasks.guess import kind_of_file
 from metalearn.user_code import code_parts
 
 # Import paths rather than classes, so that other ranks can find a user's kind too.
@@ -23,8 +19,6 @@ KINDS = {
     "drop": "metalearn.tasks.drop.number_aware:NumberAwareDrop",
     "drop-span": "metalearn.tasks.drop.span_only:SpanOnlyDrop",
 }
-_KEYS_OF_KINDS = {"drop": "qa_pairs", "qa": "paragraphs|qas|answers"}
-_ROWS_TO_LOOK_AT = 50
 
 
 def register_task_kind(kind: type[TaskKind]) -> None:
@@ -48,25 +42,3 @@ def task_for_file(path: Path, settings: Document) -> tuple[Task, TaskKind]:
         task = task.model_copy(update={"kind": kind_of_file(path, task)})
     kind = task_kind(task.kind)
     return task, kind.with_labels(kind.find_labels([(path, task)], task.language))
-
-
-def kind_of_file(path: Path, task: Task) -> str:
-    """Guess a file's kind from its keys, columns and labels. The fallback is NLI."""
-    if path.suffix.lower() not in (".parquet", ".pq"):
-        top = "".join(itertools.islice(Lines(path), _ROWS_TO_LOOK_AT))
-        for kind, keys in _KEYS_OF_KINDS.items():
-            if re.search(rf'(?<!\\)"({keys})"\s*:', top):
-                return kind
-    has_pairs = not task.columns.keys() & set(Classification.text_fields)
-    try:
-        examples = Classification().read(path, task, task.language, with_gold=False)
-        has_pairs = any(one.second for one in itertools.islice(examples, _ROWS_TO_LOOK_AT))
-        names = Classification().label_names([(path, task)], task.language)
-        labels = set(map(plain, itertools.islice(names, _ROWS_TO_LOOK_AT)))
-    except UserError:  # the likelier kind's reader then says what is wrong
-        return "nli" if has_pairs else "classification"
-    # Pairs with integers are most often NLI whose labels have yet to be named.
-    numbered = all(label.removeprefix("-").isdecimal() for label in labels)
-    if "entailment" in labels or (has_pairs and (numbered or labels & LABEL_OF.keys())):
-        return "nli"
-    return "classification"

@@ -15,16 +15,40 @@ lazy from torch import Tensor
 
 from metalearn.config.settings import Lengths, ReadOptions
 from metalearn.data.examples import Example
+from metalearn.data.languages import parse_language
 from metalearn.data.schema import Schema
 from metalearn.data.store import Encoded, TokenStore
 from metalearn.data.tables import Record, TableReader
+from metalearn.data.text import composed
 from metalearn.errors import UserError, suggestion
 from metalearn.tasks.base import Files, TaskKind
 
 NLI_LABELS = ("entailment", "neutral", "contradiction")
-FIRST_OF_A_PAIR = ["premise", "sentence1", "sent1", "text_a", "s1"]
-SECOND_OF_A_PAIR = ["hypothesis", "sentence2", "sent2", "hypo", "text_b", "s2"]
+FIRST_OF_A_PAIR = [
+    "premise",
+    "sentence1",
+    "sent1",
+    "text_a",
+    "s1",
+    "sentence_a",
+    "text1",
+    "question1",
+]
+SECOND_OF_A_PAIR = [
+    "hypothesis",
+    "sentence2",
+    "sent2",
+    "hypo",
+    "text_b",
+    "s2",
+    "sentence_b",
+    "text2",
+    "question2",
+]
+LABEL_COLUMNS = ["gold_label", "label", "gold", "labels", "entailment_label", "entailment_judgment"]
+_SPREADSHEET_ERRORS = ("#N/A", "#VALUE!", "#REF!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!")
 _MOST_LABELS = 10_000
+_STRAY_MARKS = ".,;:"
 
 
 def _is_text_then_label(rows: list[list[str]]) -> bool:
@@ -50,24 +74,15 @@ class Classification(TaskKind):
     A subclass may fix its own `labels`.
     """
 
-    name, version, head, metric = "classification", 1, "classifier", "accuracy"
+    name, version, head, metric = "classification", 2, "classifier", "accuracy"
     text_fields = ("text", "text_pair")
     no_gold: tuple[str, ...] = ("",)
     """How files mark a row that has no label."""
     schema = Schema(
         names={
             "text": ["text", *FIRST_OF_A_PAIR, "sentence", "tweet", "review", "utterance"],
-            "text_pair": ["text_pair", *SECOND_OF_A_PAIR],
-            "label": [
-                "gold_label",
-                "label",
-                "gold",
-                "labels",
-                "sentiment",
-                "intent",
-                "category",
-                "topic",
-            ],
+            "text_pair": ["text_pair", *SECOND_OF_A_PAIR, "question"],
+            "label": [*LABEL_COLUMNS, "sentiment", "intent", "category", "topic"],
             "language": ["language", "lang"],
         },
         order=["text", "label"],
@@ -105,7 +120,7 @@ class Classification(TaskKind):
                     "If another column holds them, name it with `columns: {label: NAME}`"
                 )
         for label in spellings:
-            bare = label.rstrip(".,;:")
+            bare = label.rstrip(_STRAY_MARKS)
             if bare != label and bare in spellings and not files[0][1].labels:
                 raise UserError(
                     f"{files[0][0]} has the labels '{bare}' and '{label}'. "
@@ -133,7 +148,12 @@ class Classification(TaskKind):
     def _encode(
         self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths, language: str | None
     ) -> Encoded:
-        texts = [(one.first, one.second) if self._is_pair(one) else one.first for one in examples]
+        texts = [
+            (composed(one.first), composed(one.second))
+            if self._is_pair(one)
+            else composed(one.first)
+            for one in examples
+        ]
         encoded = tokenizer(
             texts, truncation=True, max_length=lengths.max_length, return_attention_mask=False
         )
@@ -207,7 +227,10 @@ class Classification(TaskKind):
 
     def _meaning(self, prediction: Any) -> str:
         """Normalise a predicted label for comparison. It need not occur in the gold file."""
-        return plain(prediction)
+        label = plain(prediction)
+        if label not in self._numbers and label.rstrip(_STRAY_MARKS) in self._numbers:
+            raise UserError(f"unknown label {label!r}, {suggestion(label, self.labels)}")
+        return label
 
     def _is_pair(self, example: Example) -> bool:
         return bool(example.second)
@@ -226,25 +249,28 @@ class Classification(TaskKind):
 
     def _table(self, path: Path, options: ReadOptions, with_gold: bool) -> TableReader:
         required = [field for field in self.schema.required if with_gold or field != "label"]
+        required += options.columns.keys() & set(self.text_fields) - set(required)
         return TableReader(path, self.schema.requiring(required), options)
 
     def _rows(
         self, table: TableReader, options: ReadOptions, language: str | None, with_gold: bool
     ) -> Iterator[_LabelledRow]:
         declared = _declared_labels(table, options) if with_gold else {}
-        wanted = _language_to_keep(table, language)
+        wanted = _languages_to_keep(table, language)
         for place, record in table:
             first, second = (
                 table.text(place, record.get(field)).strip() for field in self.text_fields
             )
             example, label = Example(first, second, notes=self._notes(record)), None
-            if wanted and plain(record.get("language")) != wanted:
+            if wanted and plain(record.get("language")) not in wanted:
                 example.skip = "in another language"
             elif with_gold:
                 if isinstance(record.get("label"), list | dict):
                     raise table.error(place, "a row must have one label, and this has a list")
                 label = _as_written(record.get("label"))
                 label = declared.get(plain(label), label)
+                if label in _SPREADSHEET_ERRORS:
+                    raise table.error(place, f"the label is a spreadsheet's error, {label}")
                 if plain(label) in self.no_gold and plain(label) not in self._numbers:
                     label = None
             yield _LabelledRow(place, example, label)
@@ -272,17 +298,18 @@ def _declared_labels(table: TableReader, options: ReadOptions) -> dict[str, str 
     return {"-1": None} | {str(number): name for number, name in enumerate(stated)}
 
 
-def _language_to_keep(table: TableReader, language: str | None) -> str | None:
-    """The task's language, if the file has a column with several."""
+def _languages_to_keep(table: TableReader, language: str | None) -> set[str] | None:
+    """The file's codes for the task's language, if it has a column with several."""
     first_row = itertools.islice(table, 1)
     if language is None or not any("language" in record for _, record in first_row):
         return None
     held = {plain(record.get("language")) for _, record in table} - {""}
     if len(held) < 2:
         return None
-    if plain(language) not in held:
-        raise UserError(
-            f"{table.path} holds the languages {', '.join(sorted(held))}, "
-            f"and the task's is {language}"
-        )
-    return plain(language)
+    ours = parse_language(language)
+    same = {code for code in held if parse_language(code) == ours}
+    if kept := same or {code for code in held if parse_language(code).agrees_with(ours)}:
+        return kept
+    raise UserError(
+        f"{table.path} holds the languages {', '.join(sorted(held))}, and the task's is {language}"
+    )

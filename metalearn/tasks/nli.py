@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from metalearn.data.examples import Example
+from metalearn.data.headers import starts_with_names
 from metalearn.data.schema import Schema
 from metalearn.data.tables import Record
 from metalearn.model.description import Head
 from metalearn.tasks.base import Files
 from metalearn.tasks.classification import (
     FIRST_OF_A_PAIR,
+    LABEL_COLUMNS,
     NLI_LABELS,
     SECOND_OF_A_PAIR,
     Classification,
@@ -24,7 +26,13 @@ _SPELLINGS = {
     "entailment": ("e", "entails", "entail"),
     "neutral": ("n",),
     "contradiction": ("c", "contradictory", "contradicts", "contradict"),
-    "not_entailment": ("not entailment", "not-entailment", "non-entailment", "non_entailment"),
+    "not_entailment": (
+        "not entailment",
+        "not-entailment",
+        "non-entailment",
+        "non_entailment",
+        "non entailment",
+    ),
 }
 LABEL_OF = {
     spelling: label for label, others in _SPELLINGS.items() for spelling in (label, *others)
@@ -33,24 +41,42 @@ LABEL_OF = {
 # FarsTail marks the test pairs that a model gets wrong if it reads only the hypothesis, or only
 # counts shared words.
 _HARD = ("hypothesis", "overlap")
+_NO_GOLD = ("", "-", "xx", "hidden")
+
+
+def _is_pairs_then_label(rows: list[list[str]]) -> bool:
+    """Whether the first rows of a file are data, and not a header that is not known."""
+    labels = [plain(row[2]) for row in rows if len(row) > 2]
+    if not labels or not labels[0]:
+        return not starts_with_names([row[:2] for row in rows])
+    if labels.count(labels[0]) > 1:
+        return True
+    is_spelt_out = [label in LABEL_OF or label in _NO_GOLD for label in labels]
+    if is_spelt_out[0]:  # unless it is a column named `entailment`, of yes and no
+        return len(rows) == 1 or any(is_spelt_out[1:]) or not starts_with_names(rows)
+    if labels[0].removeprefix("-").isdecimal():
+        return True
+    return not any(is_spelt_out) and not starts_with_names(rows) and starts_with_names([labels])
 
 
 class NLI(Classification):
     """Classification of pairs with NLI's three labels, or with entailment and not_entailment."""
 
-    name, version, labels = "nli", 3, NLI_LABELS
+    name, version, labels = "nli", 4, NLI_LABELS
     text_fields = ("premise", "hypothesis")
-    no_gold = ("", "-", "xx", "hidden")
+    no_gold = _NO_GOLD
     schema = Schema(
         names={
-            "premise": FIRST_OF_A_PAIR,
-            "hypothesis": SECOND_OF_A_PAIR,
-            "label": ["gold_label", "label", "gold", "labels"],
+            # In QNLI, a sentence entails a question if it answers it.
+            "premise": [*FIRST_OF_A_PAIR, "sentence", "text", "context"],
+            "hypothesis": [*SECOND_OF_A_PAIR, "question"],
+            "label": LABEL_COLUMNS,
             "language": ["language", "lang"],
             **{f"hard_{bias}": [f"hard({bias})"] for bias in _HARD},
         },
         order=[*text_fields, "label"],
         required=[*text_fields, "label"],
+        is_data=_is_pairs_then_label,
     )
 
     def find_labels(self, files: Files, language: str | None) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from metalearn.data.examples import Example
 from metalearn.data.holdout import passage_keys
 from metalearn.data.languages import base_language
 from metalearn.data.store import Encoded, TokenStore
+from metalearn.data.text import composed
 from metalearn.errors import UserError
 from metalearn.tasks.base import TaskKind
 from metalearn.tasks.drop.metric import language_aware, official
@@ -44,7 +45,7 @@ class Derived:
 class DropKind(TaskKind):
     """Base class of the DROP task kinds. A subclass decides how answers become targets."""
 
-    version, metric, length_setting = 2, "f1", "drop_max_length"
+    version, metric, length_setting = 3, "f1", "drop_max_length"
     classes, has_passages = ANSWER_TYPES, True
 
     @abstractmethod
@@ -59,6 +60,10 @@ class DropKind(TaskKind):
         self, path: Path, options: ReadOptions, language: str | None, with_gold: bool = True
     ) -> Iterator[Example]:
         return read_questions(path, options, language, with_gold)
+
+    def metric_version(self, language: str | None) -> int:
+        """Version 1 read the scale words and digit groups of only a few languages."""
+        return 1 if language in (None, "en", "de", "fr", "zh", "fa") else 2
 
     def _encode(
         self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths, language: str | None
@@ -160,7 +165,7 @@ def _texts(prediction: Any) -> list[str]:
     texts = prediction if isinstance(prediction, list) else [prediction]
     if not all(isinstance(text, str | int | float) for text in texts):
         raise UserError("a prediction must be a text or a list of texts")
-    return list(map(str, texts))
+    return [composed(str(text)) for text in texts]
 
 
 def _reach(derived: Derived, gold: Any, language: str | None) -> str:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from decimal import Decimal
 
+from metalearn.data.languages import UNSPACED
 from metalearn.tasks.drop.reader import PLAIN_NUMBER, Answer
 from metalearn.tasks.numbers import find_numbers
-from metalearn.tasks.qa.metric import UNSPACED
 
 Span = tuple[int, int]
 """The start and the end, in characters."""

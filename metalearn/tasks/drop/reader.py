@@ -1,5 +1,6 @@
 """Questions from DROP's official JSON, or from rows with a question, a passage and an answer."""
 
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,13 +8,22 @@ from typing import Any, NotRequired, TypedDict
 
 from metalearn.config.settings import ReadOptions
 from metalearn.data.examples import Example
+from metalearn.data.nested import answer_cell, as_list
 from metalearn.data.schema import Schema
-from metalearn.data.tables import TableReader
+from metalearn.data.tables import Record, TableReader
+from metalearn.data.text import composed
 from metalearn.errors import UserError
 from metalearn.tasks.numbers import asked_unit
+from metalearn.tasks.qa.reader import PASSAGE_NAMES, QUESTION_NAMES
+
+log = logging.getLogger(__name__)
 
 ANSWER_TYPES = ("number", "span", "spans", "date")
 PLAIN_NUMBER = re.compile(r"-?([0-9]{1,24}\.?|[0-9]{0,24}\.[0-9]{1,24})")
+_FLATTENED = (
+    "answers_spans cannot tell alternative answers from one answer of several spans, so both "
+    "readings count as right. For official scores, use DROP's own JSON"
+)
 
 
 class Answer(TypedDict):
@@ -53,9 +63,11 @@ def _questions(document: Any, path: Path) -> list[tuple[str, Any]] | None:
 _FIELDS = ["question", "passage", "answer"]
 _SCHEMA = Schema(
     names={
-        "question": ["question"],
-        "passage": ["passage", "context"],
+        "question": QUESTION_NAMES,
+        "passage": ["passage", *PASSAGE_NAMES],
         "answer": ["answer"],
+        "answers": ["answers"],
+        "flattened": ["answers_spans"],
         "others": ["validated_answers"],
         "id": ["query_id", "id"],
         "passage_id": ["passage_id", "section_id"],
@@ -63,6 +75,8 @@ _SCHEMA = Schema(
     },
     order=_FIELDS,
     required=_FIELDS,
+    alternatives=["answers", "flattened"],
+    nesting=["qa_pairs", "qas"],
     unpack=_questions,
 )
 
@@ -73,9 +87,10 @@ def read_questions(
     """Yield examples whose gold is a list of accepted answers. One with none is marked to skip."""
     table = TableReader(path, _SCHEMA if with_gold else _SCHEMA.requiring(_FIELDS[:2]), options)
     places: dict[str, int] = {}
+    has_warned = False
     for place, record in table:
-        question = table.text(place, record.get("question")).strip()
-        passage = table.text(place, record.get("passage"))
+        question = composed(table.text(place, record.get("question")).strip())
+        passage = composed(table.text(place, record.get("passage")))
         notes = {
             key: table.text(place, record[key])
             for key in ("id", "passage_id")
@@ -88,14 +103,16 @@ def read_questions(
             example.skip = f"outside passages {options.passages}"
         elif with_gold:
             try:
-                answers = [
-                    _answer(stated)
-                    for stated in (record.get("answer"), *(record.get("others") or []))
-                ]
+                answers = _answers(record, passage)
+            except ValueError as error:
+                raise table.error(place, str(error)) from None
             except AttributeError, TypeError:
                 raise table.error(
                     place, "an answer must have a number, a list of spans or a date"
                 ) from None
+            if "answer" not in record and "flattened" in record and not has_warned:
+                has_warned = True
+                log.warning("%s: %s", path, _FLATTENED)
             example.gold = [answer for answer in answers if answer and answer["texts"][0].strip()]
             if (unit := asked_unit(question, language)) > 1:
                 example.gold = [answer | {"unit": unit} for answer in example.gold]
@@ -103,9 +120,50 @@ def read_questions(
         yield example
 
 
+def _answers(record: Record, passage: str) -> list[Answer | None]:
+    """A row's accepted answers, its main one first."""
+
+    def value(field: str) -> Any:
+        return answer_cell(record.get(field), passage)
+
+    if "answer" in record:
+        main = value("answer")
+        is_several = isinstance(main, list) and all(isinstance(one, dict) for one in main)
+        answers = list(map(_answer, main if is_several else [main]))
+    elif "flattened" in record:
+        answers = _unflattened(value("flattened") or [])
+    else:
+        answers = list(map(_answer, _each(value("answers"))))
+    return answers + list(map(_answer, _each(value("others") or [])))
+
+
+def _each(answers: Any) -> list[Any]:
+    try:
+        return as_list(answers)
+    except ValueError:
+        raise ValueError("the answers' parallel lists differ in length") from None
+
+
+def _unflattened(stated: Any) -> list[Answer | None]:
+    """Read the hub's `answers_spans`: each text as an answer, and then all the spans as one."""
+    answers: list[Answer | None] = []
+    for one in _each(stated):
+        text, kind = one.get("spans"), one.get("types")
+        if kind in ("number", "span", "date"):
+            answers.append({"type": kind, "texts": [_text(text).strip()]})
+        else:
+            answers.append(_answer(text))
+    spans = dict.fromkeys(one["texts"][0] for one in answers if one and one["type"] == "span")
+    if len(spans) > 1:
+        answers.append({"type": "spans", "texts": list(spans)})
+    return answers
+
+
 def _answer(stated: Any) -> Answer | None:
     if stated is None:
         return None
+    if isinstance(stated, list) and len(stated) == 1 and not isinstance(stated[0], list):
+        stated = stated[0]
     if not isinstance(stated, dict):
         is_number = PLAIN_NUMBER.fullmatch(str(stated).strip())
         stated = {"number": stated} if is_number else {"spans": stated}
@@ -124,4 +182,4 @@ def _answer(stated: Any) -> Answer | None:
 def _text(value: Any) -> str:
     if not isinstance(value, str | int | float):
         raise TypeError
-    return str(value).encode(errors="replace").decode()
+    return composed(str(value).encode(errors="replace").decode())

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 
-from babel.numbers import NumberFormatError, parse_decimal
-
 from metalearn.tasks.numbers.conventions import Conventions, conventions
 from metalearn.tasks.numbers.words import number_words
 
 _NOT_ASCII = re.compile(r"[^\D0-9]")
 _TAKEN = "\0"
+_FULL_WIDTH_MARK = re.compile(r"(?<=[０-９])(?:．(?=[０-９])|，(?=[０-９]{3}(?![０-９])))")
+_MYRIADS = (10**4, 10**8, 10**12)
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ def find_numbers(text: str, language: str | None, words: bool = True) -> tuple[N
     Ordinal words are left out. So is a lone "one" outside English, where it is also an article.
     """
     rules = conventions(language)
+    text = _FULL_WIDTH_MARK.sub(lambda mark: unicodedata.normalize("NFKC", mark[0]), text)
     text = _NOT_ASCII.sub(lambda digit: str(unicodedata.decimal(digit[0])), text).translate(
         rules.marks
     )
@@ -61,8 +62,11 @@ def asked_unit(question: str, language: str | None) -> int:
     """
     rules, numbers = conventions(language), find_numbers(question, language)
     for match in rules.asked_scale.finditer(question):
-        if not any(number.start < match.start("scale") < number.end for number in numbers):
-            return rules.scale_of(match["scale"])
+        start = match.start("scale")
+        if not any(
+            one.start < start < one.end or (one.scaled and one.start == start) for one in numbers
+        ):
+            return rules.scales.value(match["scale"])
     return 1
 
 
@@ -79,25 +83,41 @@ def _in_digits(text: str, rules: Conventions) -> Iterator[Number]:
                 yield Number(*run.span(), Decimal(run[0]))
             place = match.end("digits")
             continue
-        scale, place = rules.scale_of(match["scale"]), match.end()
-        value *= scale
+        word = match["scale"] or match["before"]
+        scale, place = rules.scales.value(word), match.end()
+        parts = [_Part(value * scale, scale)]
         # The smaller parts of a quantity, like the 2000万 of 1亿2000万.
-        while scale > 1 and rules.joiner is not None and text.startswith(rules.joiner, place):
-            more = rules.digits.match(text, place + len(rules.joiner))
-            part = _value(more["digits"], rules) if more else None
-            if not more or part is None or part * rules.scale_of(more["scale"]) >= scale:
+        while match["scale"] and (more := rules.next_part.match(text, place)):
+            if parts[-1].scale == 1 or not (longer := _with_part(parts, more, rules)):
                 break
-            scale, place = rules.scale_of(more["scale"]), more.end()
-            value += part * scale
-        yield Number(
-            match.start(), place, -value if match["minus"] else value, bool(match["scale"])
-        )
+            parts, place = longer, more.end()
+        value = sum((part.value for part in parts), Decimal(0))
+        yield Number(match.start(), place, -value if match["minus"] else value, bool(word))
+
+
+@dataclass(frozen=True)
+class _Part:
+    value: Decimal
+    scale: int
+
+
+def _with_part(parts: list[_Part], more: re.Match[str], rules: Conventions) -> list[_Part] | None:
+    """The parts of a quantity with one more, or None if that starts a number of its own."""
+    if (digits := _value(more["digits"], rules)) is None:
+        return None
+    scale = rules.scales.value(more["scale"])
+    value, kept = digits * scale, list(parts)
+    if rules.language in ("ja", "ko"):  # in 2千5百万, the 万 multiplies all of 2500
+        myriad = max((size for size in _MYRIADS if size <= scale), default=1)
+        while kept and digits * scale / myriad < kept[-1].scale < min(myriad, _MYRIADS[0]):
+            value += kept.pop().value * myriad
+    return None if kept and value >= kept[-1].scale else [*kept, _Part(value, scale)]
 
 
 def _value(digits: str, rules: Conventions) -> Decimal | None:
-    digits = re.sub(r"[\s’]", "", digits)
-    try:
-        return parse_decimal(digits, rules.locale, strict=True)
-    except NumberFormatError:
-        # One mark that cannot be grouping thousands is another language's decimal mark.
-        return Decimal(digits.replace(",", ".")) if len(re.findall(r"\D", digits)) == 1 else None
+    digits = re.sub(r"[^\d.,]", "", digits)
+    if rules.grouped.fullmatch(digits):
+        whole, _, fraction = digits.partition(rules.point)
+        return Decimal(f"{re.sub('[.,]', '', whole)}.{fraction}")
+    # One mark that cannot be grouping thousands is another language's decimal mark.
+    return Decimal(digits.replace(",", ".")) if len(re.findall(r"\D", digits)) == 1 else None

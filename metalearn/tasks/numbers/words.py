@@ -10,7 +10,7 @@ lazy from cn2an import cn2an
 lazy from text_to_num import find_numbers
 lazy from unicode_rbnf import RbnfEngine
 
-from metalearn.tasks.numbers.conventions import Conventions
+from metalearn.tasks.numbers.conventions import Conventions, any_of
 
 Found = tuple[int, int, Decimal]
 """The start, the end and the value."""
@@ -19,12 +19,16 @@ _TEXT2NUM = ("de", "en", "es", "fr", "it", "nl", "pt")
 _WORD = re.compile(r"[^\W\d]+|[^\s-]|(?<!\w)-")
 _HANZI = "零〇一二两三四五六七八九"
 _CHINESE = re.compile(f"(第)?([{_HANZI}十][{_HANZI}十百千万亿]*(?:点[{_HANZI}]+)?)")
+# Japanese leaves out the "one" of 一千五百, but a lone 千 or 百 is often part of a name.
+_JAPANESE = re.compile(f"(第)?((?:[{_HANZI}十]|[百千](?=[{_HANZI}十百万亿]))[{_HANZI}十百千万亿]*)")
+_BARE_FACTOR = re.compile(f"(?<![{_HANZI}])(?=[十百千])")
+_SIMPLIFIED = str.maketrans("萬億兩", "万亿两")
 _ARABIC_LETTERS = str.maketrans("يك", "یک")
 
 
 def number_words(text: str, rules: Conventions) -> Iterator[Found]:
-    if rules.language == "zh":
-        return _chinese(text)
+    if rules.language in ("zh", "yue", "ja"):
+        return _chinese(text.translate(_SIMPLIFIED), rules.language)
     return (
         _with_text2num(text, rules.language)
         if rules.language in _TEXT2NUM
@@ -53,15 +57,26 @@ def _with_text2num(text: str, language: str) -> Iterator[Found]:
             yield words[found.start].start(), words[found.end - 1].end(), Decimal(str(found.value))
 
 
-def _chinese(text: str) -> Iterator[Found]:
-    for match in _CHINESE.finditer(text):
+def _chinese(text: str, language: str) -> Iterator[Found]:
+    for match in (_JAPANESE if language == "ja" else _CHINESE).finditer(text):
         ordinal, numeral = match.groups()
         # Two or three bare digits are a range, like 三四 for "three or four". Four are a year.
         if not ordinal and not re.fullmatch(f"[{_HANZI}]{{2,3}}", numeral):
             try:
-                yield *match.span(), Decimal(str(cn2an(numeral, "normal")))
+                value = _japanese(numeral) if language == "ja" else cn2an(numeral, "normal")
+                yield *match.span(), Decimal(str(value))
             except ValueError, KeyError:
                 continue  # numerals in an idiom
+
+
+def _japanese(numeral: str) -> int:
+    """Read each myriad on its own: 一万二 is 10,002, where Chinese means 12,000."""
+    total = 0
+    for group, myriad in re.findall("([^万亿]+)([万亿]?)", numeral):
+        size = {"万": 10**4, "亿": 10**8, "": 1}[myriad]
+        parts = re.findall("[^十百千]*[十百千]|[^十百千]+", _BARE_FACTOR.sub("一", group))
+        total += size * sum(cn2an(part, "normal") for part in parts)
+    return total
 
 
 def _from_spellings(text: str, rules: Conventions) -> Iterator[Found]:
@@ -73,22 +88,20 @@ def _from_spellings(text: str, rules: Conventions) -> Iterator[Found]:
     if rules.language == "fa":
         text = text.translate(_ARABIC_LETTERS)
     place = 0
-    joiner = rules.joiner or " "
-    scale = "|".join(map(re.escape, sorted(rules.scales, key=len, reverse=True))) or "(?!)"
+    scale = any_of(rules.scales.after)
     part = re.compile(
-        rf"(?<![\w\u200c])(?:({group})(?:\s({scale}))?|({scale}))(?![\w\u200c])", re.IGNORECASE
+        rf"(?<![\w\u200c\x00])(?:({group})(?:\s({scale}))?|({scale}))(?![\w\u200c])", re.IGNORECASE
     )
     while match := part.search(text, place):
         start, total, limit = match.start(), 0, float("inf")
         while match:
-            size = rules.scale_of(match[2] or match[3])
+            size = rules.scales.value(match[2] or match[3])
             value = values.get((match[1] or "").casefold(), 1) * size
             if value >= limit:
                 break
             total, limit, place = total + value, size, match.end()
-            match = (
-                part.match(text, place + len(joiner)) if text.startswith(joiner, place) else None
-            )
+            joined = rules.joiner.match(text, place)
+            match = part.match(text, joined.end()) if joined else None
         yield start, place, Decimal(total)
 
 

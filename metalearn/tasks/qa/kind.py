@@ -8,17 +8,32 @@ import numpy as np
 
 from metalearn.config.settings import Lengths, ReadOptions
 from metalearn.data.examples import Example
+from metalearn.data.languages import parse_language
 from metalearn.data.store import Encoded, TokenStore
+from metalearn.data.text import scalar_text
+from metalearn.errors import UserError
 from metalearn.tasks.qa.metric import match
 from metalearn.tasks.qa.reader import read_questions
 from metalearn.tasks.qa.spans import SpanKind, chosen_text, span_targets
 from metalearn.tasks.qa.windows import PASSAGE, best_windows, tokenise, window_arrays
 
+_SCRIPTS_SPLIT_SINCE_VERSION_2 = {
+    "Thai",
+    "Laoo",
+    "Khmr",
+    "Mymr",
+    "Tibt",
+    "Tale",
+    "Talu",
+    "Lana",
+    "Yiii",
+}
+
 
 class QA(SpanKind):
     """The `qa` task kind: SQuAD-style questions, which may be unanswerable."""
 
-    name, version, metric, length_setting = "qa", 2, "f1", "qa_max_length"
+    name, version, metric, length_setting = "qa", 3, "f1", "qa_max_length"
     classes = ("answerable", "unanswerable")
 
     def read(
@@ -26,13 +41,24 @@ class QA(SpanKind):
     ) -> Iterator[Example]:
         return read_questions(path, options, with_gold)
 
+    def for_training(self, example: Example) -> Example:
+        """An answer that is not in the passage counts in scoring, but cannot be pointed at."""
+        if example.gold and not example.skip:
+            example.gold = [answer for answer in example.gold if answer[0] is not None]
+            if not example.gold:
+                example.skip = "whose answer is not in the passage"
+        return example
+
+    def metric_version(self, language: str | None) -> int:
+        return 2 if language and _was_scored_otherwise(language) else 1
+
     def _encode(
         self, examples: Sequence[Example], tokenizer: Any, lengths: Lengths, language: str | None
     ) -> Encoded:
         windows, targets, rows, notes = [], [], [], {}
         for example, whole in zip(examples, tokenise(examples, tokenizer), strict=True):
             start, text = example.gold[0] if example.gold else (0, "")
-            answer = whole.covering(PASSAGE, start, start + len(text))
+            answer = None if start is None else whole.covering(PASSAGE, start, start + len(text))
             for window in whole.windows(lengths.qa_max_length, lengths.qa_overlap):
                 windows.append(window)
                 targets.append(span_targets(window, answer))
@@ -72,9 +98,27 @@ class QA(SpanKind):
         return [text for _, text in example.gold]
 
     def gold_class(self, example: Example) -> str:
-        return "answerable" if example.gold else "unanswerable"
+        if not example.gold:
+            return "unanswerable"
+        return (
+            "answerable" if example.gold[0][0] is not None else "not in the passage (scored only)"
+        )
 
     def judge(self, prediction: Any, gold: Any, language: str | None) -> dict[str, float]:
-        return (
-            {"em": 0.0, "f1": 0.0} if prediction is None else match(str(prediction), gold, language)
-        )
+        if prediction is None:
+            return {"em": 0.0, "f1": 0.0}
+        if isinstance(prediction, list) and len(prediction) < 2:
+            prediction = prediction[0] if prediction else ""
+        try:
+            text = scalar_text(prediction)
+        except TypeError:
+            raise UserError("a prediction must be one text") from None
+        return match(text, gold, language)
+
+
+def _was_scored_otherwise(code: str) -> bool:
+    """Version 1 of the metric knew `en` and `fa` by those codes alone, and fewer scripts."""
+    language = parse_language(code)
+    if language.base in ("en", "fa"):
+        return code != language.base
+    return language.likeliest().script in _SCRIPTS_SPLIT_SINCE_VERSION_2

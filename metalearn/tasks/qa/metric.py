@@ -5,10 +5,11 @@ import string
 import unicodedata
 from collections import Counter
 
-from metalearn.data.languages import base_language
+from metalearn.data.languages import UNSPACED, base_language
+from metalearn.data.text import composed
 
-# Thai, kana and Chinese characters, which are written without spaces.
-UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")
+# Writers of those scripts may mark the edge of a word with a zero-width space.
+_UNSPACED_CHARACTER = re.compile(f"\u200b*({UNSPACED.pattern})\u200b*")
 # Persian typists freely mix in the Arabic forms of two letters, other digits, and the half-space.
 _PERSIAN = str.maketrans("يك۰۱۲۳۴۵۶۷۸۹٠١٢٣٤٥٦٧٨٩\u200c", "یک" + string.digits * 2 + " ")
 
@@ -20,14 +21,14 @@ def answer_tokens(text: str, language: str | None) -> list[str]:
     their articles.
     """
     language = base_language(language)
-    text = text.lower().translate(dict.fromkeys(map(ord, string.punctuation)))
+    text = composed(text).lower().translate(dict.fromkeys(map(ord, string.punctuation)))
     if language in (None, "en"):
         return re.sub(r"\b(a|an|the)\b", " ", text).split()
     text = text.translate(_PERSIAN) if language == "fa" else text
     text = "".join(
         character for character in text if not unicodedata.category(character).startswith("P")
     )
-    return UNSPACED.sub(r" \g<0> ", text).split()
+    return _UNSPACED_CHARACTER.sub(r" \1 ", text).split()
 
 
 def match(prediction: str, answers: list[str], language: str | None) -> dict[str, float]:
