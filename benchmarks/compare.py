@@ -111,7 +111,7 @@ def main() -> None:
     parser.add_argument(
         "--baselines", nargs="*", default=["tuned", "plain"], choices=["tuned", "plain"]
     )
-    parser.add_argument("--kernels", nargs="+", default=["packed"])
+    parser.add_argument("--kernels", nargs="+", default=["auto"])
     parser.add_argument("--steps", type=int, default=3, help="Timed steps, after one to warm up.")
     parser.add_argument(
         "--seconds", type=int, help="Count whatever has not finished by then as failed."

@@ -23,6 +23,10 @@ class NotPrepared(NotOnDisk):
     """Data or a model that would first have to be downloaded or tokenised."""
 
 
+class NotANumber(UserError):
+    """A model's outputs are NaN or infinite, so no prediction or score can be made from them."""
+
+
 class Interrupted(Exception):
     """A signal stopped the work, after it was saved."""
 

@@ -19,6 +19,8 @@ lazy from tests.tiny import SAMPLE, write_model
 tune_process()
 # Set before torch or wandb is imported, and inherited by every process that a test starts.
 os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}
+# Or, on a GPU, the stock models that we compare with would fetch kernels from the hub.
+os.environ["USE_HUB_KERNELS"] = "NO"
 # Only tests that ask for the public data may see it. It is kept under another name for pytest's own
 # workers.
 REAL_DATA = os.environ.setdefault("METALEARN_TEST_DATA", os.environ.pop("METALEARN_DATA", ""))

@@ -12,7 +12,7 @@ COMMAND = [sys.executable, str(ROOT / "launch.py")]
 AUXILIARY = ["nli-de", "nli-en", "nli-es", "nli-fr"]
 # With torch's 1e-8, Adam would turn the rounding noise in a gradient that is truly zero into a full
 # step.
-OPTIMISER = {"lr": 3e-3, "adam_epsilon": 1e-3}
+OPTIMISER = {"lr": 3e-3, "adam_epsilon": 1e-3, "warmup": 0}
 
 
 def base_settings(model, out):

@@ -99,17 +99,16 @@ class Reference:
         settings, optimizer = self.settings, self.optimizer()
         tasks = 1 if settings.get("episodes") == "single" else len(settings["tasks"])
         n = tasks * settings.get("way", 3) * settings["shot"]
-        for examples in batches:
+        scale = settings.get("distance_scale", self.model.config.hidden_size**-0.5)
+        for step, examples in enumerate(batches):
             inputs, logits, labels = self.forward(examples)
             embeddings, classes = self.embed(inputs), labels[:n].unique()
             prototypes = torch.stack([embeddings[:n][labels[:n] == c].mean(0) for c in classes])
-            distances = settings.get("distance_scale", 1) * (embeddings[n:, None] - prototypes).pow(
-                2
-            ).sum(-1)
+            distances = scale * (embeddings[n:, None] - prototypes).pow(2).sum(-1)
             dce = F.cross_entropy(-distances, torch.searchsorted(classes, labels[n:]))
             ce = F.cross_entropy(logits[n:], labels[n:])
             loss = settings.get("dce_weight", 1) * dce + settings.get("ce_weight", 1) * ce
-            self.update(optimizer, loss, settings["lr"])
+            self.update(optimizer, loss, settings["lr"] * (1 - step / len(batches)))
 
     def reptile(self, batches):
         settings, batches, parameters = self.settings, iter(batches), list(self.model.parameters())

@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import Phase, given, settings
 from torch.overrides import TorchFunctionMode
+from transformers import XLMRobertaConfig
 
 import metalearn
 from metalearn.config.experiment import load_experiment
@@ -19,14 +20,14 @@ from metalearn.engine.world import joined_world
 from metalearn.errors import UserError
 from metalearn.model.copies import for_scoring
 from metalearn.model.description import Head
-from metalearn.model.kernels import graphs, packed, varlen
+from metalearn.model.kernels import choice, graphs, packed, varlen
 from metalearn.model.kernels.attention import positions_in_sequence
 from metalearn.model.loading import load_model
 from metalearn.model.network import Network
 from metalearn.runs.prepare import Preparer
 from metalearn.training.assemble import assemble
 from metalearn.training.recipe import recipes
-from tests.helpers import AUXILIARY, OPTIMISER, assert_same_weights, metrics, weights
+from tests.helpers import AUXILIARY, OPTIMISER, assert_same_weights, metrics, starts, weights
 from tests.test_model import HEADS, SEQUENCES, network_of
 from tests.test_model import packed as batch_of
 
@@ -188,7 +189,7 @@ def attention_under_a_mask(by_head, edges, _longest, _dropout, scale):
 def exact_attention(monkeypatch):
     """Lets varlen and graphs run in fp32, where a fault cannot hide in rounding."""
     monkeypatch.setattr(varlen, "fused_attention", attention_under_a_mask)
-    monkeypatch.setattr("metalearn.model.kernels.has_flash_attention", lambda *_: True)
+    monkeypatch.setattr("metalearn.model.kernels.choice.has_flash_attention", lambda *_: True)
 
 
 @needs_gpu
@@ -196,6 +197,59 @@ def exact_attention(monkeypatch):
 def test_training_through_graphs_changes_nothing(base, exact_attention, method):
     settings = settings_for(base, method) | {"kernels": "packed"}
     assert_no_difference(settings, {"kernels": "graphs", "memory": {"micro_batches": 2}}, 1e-5)
+
+
+def attention_across_sequences(by_head, edges, *rest):
+    return attention_under_a_mask(by_head, [bounds[[0, -1]] for bounds in edges], *rest)
+
+
+def attention_with_no_gradient_for_keys(by_head, *rest):
+    query, key, value = by_head
+    return attention_under_a_mask([query, key.detach(), value], *rest)
+
+
+def attention_that_fails(*_):
+    raise RuntimeError("no kernel image is available")
+
+
+def attention_that_cannot_be_captured(by_head, *rest):
+    by_head[0].sum().item()
+    return attention_under_a_mask(by_head, *rest)
+
+
+@pytest.mark.parametrize(
+    ("attention", "chosen", "reason"),
+    [
+        (attention_under_a_mask, "graphs" if GPU else "varlen", ""),
+        (attention_that_cannot_be_captured, "varlen", "graphs is not used"),
+        (attention_across_sequences, "packed", "varlen is not used: its states differ"),
+        (attention_with_no_gradient_for_keys, "packed", "varlen is not used: its gradients differ"),
+        (attention_that_fails, "packed", "varlen is not used: RuntimeError: no kernel image"),
+    ],
+)
+def test_auto_takes_the_fastest_kernels_that_agree_with_transformers(
+    base, exact_attention, monkeypatch, caplog, attention, chosen, reason
+):
+    monkeypatch.setattr(varlen, "fused_attention", attention)
+    monkeypatch.setattr(choice, "_fault", choice._fault.__wrapped__)
+    settings = settings_for(base, "protonet") | {"dropout": 0.1}
+    (stage,) = metalearn.run(settings)["stages"]
+    assert starts(stage)[0]["kernels"] == chosen and reason in caplog.text
+
+
+def test_ranks_fall_back_together(tiny, exact_attention):
+    config, device = load_model(tiny(), HEADS).config, torch.device(DEVICE)
+    answers = iter([False, True])  # all have FlashAttention, and it is wrong on another rank
+    chosen = choice.choose_kernels("auto", config, device, torch.float32, lambda _: next(answers))
+    assert chosen == "packed"
+
+
+@needs_gpu
+@pytest.mark.parametrize("width", [384, 768, 1024])
+def test_the_real_kernels_pass_their_check(width):
+    config = XLMRobertaConfig(hidden_size=width, num_attention_heads=width // 64)
+    device = torch.device("cuda", 0)
+    assert choice.choose_kernels("auto", config, device, torch.bfloat16, bool, True) == "graphs"
 
 
 def network_with(tiny, kernels, dtype=torch.float32, dropout=0.0):

@@ -67,9 +67,10 @@ class MetaObjective:
             return theta
         _, hidden, labels = self.run(theta, support)
         means = torch.stack([hidden[labels == label].mean(0) for label in range(3)])
+        scale = self.model.config.hidden_size**-0.5
         return theta | {
-            f"{self.layer}.weight": 2 * means,
-            f"{self.layer}.bias": -means.square().sum(1),
+            f"{self.layer}.weight": 2 * scale * means,
+            f"{self.layer}.bias": -scale * means.square().sum(1),
         }
 
     def inner_move(self, start, support):
@@ -147,6 +148,7 @@ def test_it_learns_in_bf16_with_dropout_and_exports_what_it_scores(base, method)
         "steps": 25,
         "lr": 1e-2,
         "eval_every": 25,
+        "schedule": "constant",
     }
     (stage,) = metalearn.run(
         base | {"train": train, "precision": "bf16", "dropout": 0.05, "target": "nli-en"}

@@ -35,13 +35,24 @@ def unpack(folder):
 
 
 @pytest.fixture
-def out(tmp_path, monkeypatch):
+def untouched(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return unpack(tmp_path)
 
 
+@pytest.fixture
+def out(untouched):
+    """After the changelog's upgrade step, which states the default that these experiments took."""
+    for path in Path().glob("*.yaml"):
+        settings = json.loads(path.read_text())
+        for section in {"train", "finetune"} & settings.keys():
+            settings[section]["warmup"] = 0
+        path.write_text(json.dumps(settings))
+    return untouched
+
+
 @pytest.mark.parametrize("grid", ["nli", "drop"])
-def test_status_and_the_report_give_the_same_figures(out, command, grid):
+def test_status_and_the_report_give_the_same_figures(untouched, command, grid):
     before, after = json.loads(Path(f"{grid}.status.json").read_text()), command("status", grid)
     assert (after["cells"], after["stages"]) == (before["cells"], before["stages"])
     assert command("status")["grid"] == "drop", "the latest grid is still the latest"

@@ -24,4 +24,4 @@ rows:
       system: *systems
       finetune:
         none: {finetune: null}
-        supervised: {finetune: {method: supervised, epochs: 3, batch_size: 6, lr: 2e-5, frozen_layers: 6}}
+        supervised: {finetune: {method: supervised, epochs: 3, batch_size: 6, lr: 2e-5, warmup: 0, frozen_layers: 6}}

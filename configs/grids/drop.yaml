@@ -20,7 +20,7 @@ rows:
       target: [drop-en-few, drop-de-few, drop-zh-few, drop-fa-few]
       finetune:
         none: {finetune: null}
-        supervised: {finetune: {method: supervised, epochs: 3, batch_size: 6, lr: 1e-5}}
+        supervised: {finetune: {method: supervised, epochs: 3, batch_size: 6, lr: 1e-5, warmup: 0}}
 
 note: >-
   The published figures are for 335 questions on 12 passages that are not public, which the authors took from the

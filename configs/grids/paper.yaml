@@ -18,7 +18,7 @@ rows:
   - name: ParsBERT
     settings:
       model: HooshvareLab/bert-base-parsbert-uncased
-      finetune: &non-episodic {method: supervised, epochs: 5, lr: 1e-5, batch_size: 32}
+      finetune: &non-episodic {method: supervised, epochs: 5, lr: 1e-5, warmup: 0, batch_size: 32}
     published: {"Table 2, row 3": [74.64]}
 
   - name: mBERT
@@ -26,7 +26,9 @@ rows:
     published: {"Table 2, row 4": [81.95]}
 
   - name: mBERT transfer
-    settings: {model: *mbert, train: &transfer {method: supervised, epochs: 2, lr: 1e-5, batch_size: 32}}
+    settings:
+      model: *mbert
+      train: &transfer {method: supervised, epochs: 2, lr: 1e-5, warmup: 0, batch_size: 32}
     axes: &transfer-axes
       languages: &languages [[en], [en, es, de, fr]]
       finetune:
@@ -53,6 +55,7 @@ rows:
         method: reptile
         epochs: 2
         lr: 1e-5
+        warmup: 0
         way: 2
         inner_steps: 3
         queue: 4
@@ -97,7 +100,18 @@ rows:
 
   - name: ProtoNet on Persian
     settings:
-      train: &protonet {method: protonet, epochs: 2, lr: 1e-5, way: 3, queries: 4, dce_weight: 1, ce_weight: 1}
+      # Distances have our default scale. Unscaled, as in the paper, they have made the loss diverge.
+      train: &protonet
+        method: protonet
+        epochs: 2
+        lr: 1e-5
+        warmup: 0
+        schedule: constant
+        clip: 5
+        way: 3
+        queries: 4
+        dce_weight: 1
+        ce_weight: 1
     axes:
       languages: [[fa]]
       shot: *shots

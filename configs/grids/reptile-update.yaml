@@ -1,6 +1,6 @@
 # Eight trials for each of Reptile's updates, and three seeds of each round's best. docs/results.md has the scores.
 extends: reptile-update
-train: {lr: 1e-4, outer_lr: 1, outer_schedule: linear, outer_momentum: 0, adam_state: keep}
+train: {lr: 1e-4, warmup: 0, outer_lr: 1, outer_schedule: linear, outer_momentum: 0, adam_state: keep}
 keep_models: none
 
 rows:

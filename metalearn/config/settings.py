@@ -20,6 +20,8 @@ from pydantic import (
 from metalearn.errors import UserError
 
 SPLITS = ("train", "dev", "test")
+# The rate that suits MiniLM. An Adam step of one size changes a wider layer's output more.
+_NARROW_WIDTH, _NARROW_LR = 384, 1e-4
 
 
 def _split_commas(value: Any) -> Any:
@@ -189,6 +191,7 @@ class StageSettings(Settings):
         "layer_decay": 1,
         "adam_beta1": 0.9,
         "ema_decay": 0,
+        "min_steps": 0,
     }
     """Values that are left out of a stage's name, so that adding a setting renames no stage."""
 
@@ -208,8 +211,11 @@ class StageSettings(Settings):
     epochs: PositiveFloat | None = None
     """The length in passes over the data, instead of `steps`. With neither: 2 to train, 5 to
     fine-tune."""
-    lr: PositiveFloat = 1e-5
-    """AdamW's learning rate."""
+    min_steps: NonNegativeInt = 0
+    """The fewest steps that `epochs` may come to. It is 100 for a stage that gives no length."""
+    lr: PositiveFloat | None = None
+    """AdamW's learning rate. The default falls with the encoder's width: 1e-4 for MiniLM, 3.5e-5
+    for a base model and 2.3e-5 for a large one."""
     reasoning_lr_factor: PositiveFloat = 10.0
     """How many times `lr` DROP's number-aware heads learn at."""
     frozen_layers: NonNegativeInt | None = None
@@ -218,9 +224,9 @@ class StageSettings(Settings):
     layer_decay: float = Field(1.0, gt=0, le=1)
     """Each layer, and then the embeddings, learn at this share of the rate above. The heads learn
     at `lr`."""
-    schedule: Literal["constant", "linear"] = "constant"
+    schedule: Literal["constant", "linear"] = "linear"
     """Whether the rate stays, or falls to 0 over the stage."""
-    warmup: Fraction = 0.0
+    warmup: Fraction = 0.1
     """The share of the steps over which the rate first rises."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's decay, on matrices and not on biases or norms."""
@@ -246,6 +252,16 @@ class StageSettings(Settings):
     def optimiser_copies(self) -> int:
         """The size of the optimiser's state in a checkpoint, in copies of the weights."""
         return 2
+
+    def defaults_for_width(self, width: int) -> dict[str, float]:
+        """The values of the settings that were left as None, for an encoder of this width."""
+        return {"lr": _NARROW_LR * min(1, _NARROW_WIDTH / width) ** 1.5}
+
+    def for_width(self, width: int) -> Self:
+        """These settings, with those that depend on the encoder's width filled in."""
+        defaults = self.defaults_for_width(width)
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return self.model_copy(update=unset)
 
     def identity(self) -> dict[str, Any]:
         """The settings that decide the result, which go into the stage's name."""
@@ -344,9 +360,9 @@ class Runtime(Settings):
     """A folder whose files stand in for downloads. The default is $METALEARN_DATA."""
     parallel: Parallel = Parallel()
     memory: Memory = Memory()
-    kernels: Kernels = "packed"
+    kernels: Kernels = "auto"
     """How the encoder runs: packed, varlen, graphs, or auto for the fastest that each stage can
-    use."""
+    use, and that agrees with transformers on the device."""
     checkpoint: Checkpointing = Checkpointing()
     wandb: Wandb = Field(default_factory=Wandb)
 
@@ -410,7 +426,7 @@ class Evaluate(Settings):
     """prototypes, finetune, or a list. auto is prototypes where a task has labels, else
     finetune."""
     finetune: dict[str, Any] = {}
-    """A stage's settings, for `adapt: finetune`. They lie over 100 steps of 16 rows at 5e-5."""
+    """A stage's settings, for `adapt: finetune`. They lie over 100 steps of 16 rows."""
     save_models: bool = False
     """Keep each model that `adapt: finetune` trains, in its evaluation's folder."""
 

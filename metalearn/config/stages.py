@@ -7,6 +7,8 @@ from metalearn.config.settings import Experiment
 from metalearn.errors import UserError
 
 STAGE_SECTIONS = ("train", "finetune")
+# A few passes over a few rows are only a few steps, in which a model learns next to nothing.
+_MIN_STEPS = 100
 
 
 @dataclass(frozen=True)
@@ -45,5 +47,5 @@ def stage_sections(experiment: Experiment, origin: str) -> list[StageSection]:
 def _with_defaults(given: dict[str, Any], epochs: float) -> dict[str, Any]:
     settings = {"method": "supervised"} | given
     if settings.get("steps") is None and settings.get("epochs") is None:
-        settings["epochs"] = epochs
+        return {"min_steps": _MIN_STEPS} | settings | {"epochs": epochs}
     return settings

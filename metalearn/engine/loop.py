@@ -9,19 +9,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from metalearn.config.settings import Checkpointing
 from metalearn.engine.checkpoints import Checkpoints
 from metalearn.engine.display import progress_display
 from metalearn.engine.method import Method
 from metalearn.engine.scoring import Scorer
 from metalearn.engine.signals import StopRequest
-from metalearn.errors import Interrupted, UserError
+from metalearn.errors import Interrupted, NotANumber, UserError
 from metalearn.files import flush, naming
 from metalearn.model.network import Weights
 
 log = logging.getLogger(__name__)
 
 DevScores = Callable[[Weights], dict[str, float]]
+_TRIAL_EXAMPLES = 4
 
 
 class Loop:
@@ -47,6 +50,17 @@ class Loop:
         self, dev_scores: DevScores | None, checkpointing: Checkpointing, stop: StopRequest
     ) -> Weights:
         """Train, and return the weights that did best on dev, or the last if none were scored."""
+        try:
+            self._train(dev_scores, checkpointing, stop)
+            weights = self._best if self._best is not None else self._model()
+            self._try_on_each_task(weights)
+        except NotANumber:
+            raise self._diverged("its outputs are not numbers") from None
+        return weights
+
+    def _train(
+        self, dev_scores: DevScores | None, checkpointing: Checkpointing, stop: StopRequest
+    ) -> None:
         progress, steps = self.progress, self._method.steps
         eval_every = self._method.settings.eval_every or max(20, math.ceil(steps / 5))
         saved_at = time.monotonic()
@@ -72,7 +86,13 @@ class Loop:
                     raise Interrupted(
                         f"{self._title} was stopped and saved after step {progress.step} of {steps}"
                     )
-        return self._best if self._best is not None else self._model()
+
+    def _try_on_each_task(self, weights: Weights) -> None:
+        """The last update is followed by no loss, and finite weights can still give NaN."""
+        model, learner = self._scorer.of(weights), self._method.learner
+        for number, task in enumerate(learner.corpus.names):
+            examples = np.flatnonzero(learner.corpus.tasks == number)[:_TRIAL_EXAMPLES]
+            model.outputs(learner.corpus, learner.kinds[task], examples)
 
     def _step(self) -> dict[str, float]:
         began, lr = time.perf_counter(), self._method.lr(self.progress.step)

@@ -29,7 +29,7 @@ class Method[S: StageSettings](ABC):
 
     Settings: ClassVar[type[StageSettings]]
     learns_prototypes: ClassVar[bool] = False
-    """Whether it trains the classifier's hidden layer to classify by distance, on any labels."""
+    """Whether it classifies by distances between embeddings, which the head's dropout would blur."""
 
     def __init__(self, settings: S, learner: Learner) -> None:
         self.settings, self.learner, self.engine = settings, learner, learner.engine
@@ -37,7 +37,7 @@ class Method[S: StageSettings](ABC):
         if settings.steps is not None:
             self.steps = settings.steps
         else:
-            self.steps = math.ceil((settings.epochs or 0) * per_epoch)
+            self.steps = max(math.ceil((settings.epochs or 0) * per_epoch), settings.min_steps)
         self._average = (
             [flat.detach().clone() for flat in self.engine.weights] if settings.ema_decay else None
         )
@@ -117,8 +117,9 @@ class Method[S: StageSettings](ABC):
         return self.engine.model(self._average)
 
     def lr(self, step: int) -> float:
-        rising = math.ceil(self.settings.warmup * self.steps)
+        peak, rising = self.settings.lr, math.ceil(self.settings.warmup * self.steps)
+        assert peak is not None, "the settings have been through for_width"
         if step < rising:
-            return self.settings.lr * (step + 1) / (rising + 1)
+            return peak * (step + 1) / (rising + 1)
         falling = (self.steps - step) / (self.steps - rising)
-        return self.settings.lr * (falling if self.settings.schedule == "linear" else 1.0)
+        return peak * (falling if self.settings.schedule == "linear" else 1.0)

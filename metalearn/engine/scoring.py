@@ -10,6 +10,7 @@ from torch import Tensor
 
 from metalearn.data.corpus import Batch, Corpus
 from metalearn.engine.world import World
+from metalearn.errors import NotANumber
 from metalearn.model.copies import for_scoring
 from metalearn.model.network import Network, Weights
 from metalearn.model.transfer import to_device
@@ -38,7 +39,10 @@ def over_batches(
     outputs = torch.zeros(len(examples), world.on_leader(lambda: results[0].shape[1]))
     if mine:
         outputs[np.concatenate(mine)] = torch.cat(results).float().cpu()
-    return world.sum(outputs).numpy()
+    world.sum(outputs)
+    if not (outputs < torch.inf).all():  # minus infinity marks an impossible answer
+        raise NotANumber("the model's outputs are not numbers: its weights are broken")
+    return outputs.numpy()
 
 
 @dataclass(frozen=True)
@@ -77,14 +81,16 @@ class ScoredModel:
             functools.partial(function, network), corpus, examples, self.scorer.world
         )
 
-    def outputs(self, corpus: Corpus, kind: TaskKind) -> np.ndarray:
-        """What `kind.decode` takes, for every sequence."""
+    def outputs(
+        self, corpus: Corpus, kind: TaskKind, examples: np.ndarray | None = None
+    ) -> np.ndarray:
+        """What `kind.decode` takes, for these sequences or for all."""
 
         def summarise(network: Network, batch: Batch) -> Tensor:
             _, logits = network(batch, kind.head_name)
             return kind.summarise(logits, to_device(batch.targets, logits.device))
 
-        return self.run(summarise, corpus)
+        return self.run(summarise, corpus, examples)
 
 
 def class_means(embeddings: np.ndarray, classes: np.ndarray, count: int) -> np.ndarray:

@@ -16,6 +16,7 @@ from metalearn.engine.scoring import Scorer
 from metalearn.engine.world import World, resolve_precision
 from metalearn.errors import UserError
 from metalearn.model.description import Head
+from metalearn.model.kernels.choice import choose_kernels
 from metalearn.model.loading import load_model
 from metalearn.model.network import Network
 from metalearn.model.pretrained import read_description
@@ -43,7 +44,7 @@ class FrozenModel:
         folder: Path,
         world: World,
         precision: str,
-        kernels: Kernels = "packed",
+        kernels: Kernels = "auto",
         new_head: Head | None = None,
     ) -> None:
         """A `new_head` is added with random weights, which are the same every time."""
@@ -53,8 +54,10 @@ class FrozenModel:
             self.description = self.description.model_copy(update=added)
         heads = self.description.heads
         network = Network(load_model(folder, heads), heads)
-        network.backbone.kernels = kernels
         dtype = resolve_precision(precision, world)
+        network.backbone.kernels = choose_kernels(
+            kernels, network.hf_model.config, world.device, dtype, world.any
+        )
         self._is_exact = dtype == torch.float32
         self._model = Scorer(network, world, dtype).of(network.weights())
 
@@ -67,16 +70,16 @@ class FrozenModel:
     ) -> Encoding:
         """Embed the store's sequences, or those numbered in `examples`. `exact` runs in fp32.
 
-        The embedding is the classifier's hidden layer, if that was trained on these labels or for
-        prototypes. Otherwise it is the mean of the last layer's tokens, scaled to length 1.
+        The embedding is the classifier's hidden layer, if that was trained on these labels. It
+        keeps little else, so for other labels it is the mean of the last layer's tokens, scaled to
+        length 1.
         """
         corpus, head = Corpus({"input": store}), kind.choose_head(self.description.heads)
         if head:
             rows = self._model.run(partial(_hidden_and_logits, head), corpus, examples, exact)
             embeddings, logits = np.split(rows, [-len(head.labels)], axis=1)
             return Encoding(embeddings, kind.outputs_of_head(logits, head))
-        embed = _hidden if self.description.learned_prototypes else _mean_of_tokens
-        return Encoding(self._model.run(embed, corpus, examples, exact), None)
+        return Encoding(self._model.run(_mean_of_tokens, corpus, examples, exact), None)
 
     def outputs(
         self, store: TokenStore, kind: TaskKind, encoding: Encoding | None = None
@@ -117,10 +120,6 @@ class FrozenModel:
 
 def _hidden_and_logits(head: Head, network: Network, batch: Batch) -> Tensor:
     return torch.cat(network(batch, head.name), dim=1)
-
-
-def _hidden(network: Network, batch: Batch) -> Tensor:
-    return network(batch)[0]
 
 
 def _mean_of_tokens(network: Network, batch: Batch) -> Tensor:

@@ -1,10 +1,10 @@
 """What the methods that draw few-shot episodes have in common."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 lazy import torch
 
 from metalearn.config.settings import StageSettings
@@ -46,6 +46,41 @@ class EpisodicSettings(StageSettings):
         return self.shot
 
 
+class QuerySettings(EpisodicSettings):
+    """What the methods take whose episodes have a support set, and a loss on further queries."""
+
+    shot: PositiveInt = 4
+    """Support examples of each class, from each task in the episode."""
+    queries: PositiveInt = 8
+    """Query examples of each class, from each task in the episode."""
+    clip: NonNegativeFloat = 1.0
+    """The largest gradient norm. 0 turns clipping off."""
+
+    @property
+    def examples_needed(self) -> int:
+        return self.shot + self.queries
+
+
+class PrototypeSettings(QuerySettings):
+    """What the methods that classify by the distance to prototypes take."""
+
+    NEUTRAL: ClassVar = EpisodicSettings.NEUTRAL | {"distance_scale": 1}
+
+    distance_scale: PositiveFloat | None = None
+    """What squared distances are multiplied by before the softmax. The default is 1 / the square
+    root of the encoder's width, and the paper's is 1."""
+    prototype_shot: PositiveInt = 64
+    """The most examples of each class and task that the final model's prototypes are made from."""
+
+    def defaults_for_width(self, width: int) -> dict[str, float]:
+        return super().defaults_for_width(width) | {"distance_scale": width**-0.5}
+
+    @property
+    def scale(self) -> float:
+        assert self.distance_scale is not None, "the settings have been through for_width"
+        return self.distance_scale
+
+
 class Episodic[E: EpisodicSettings](Method[E]):
     """A method that draws tasks, and then a few examples of each of their classes."""
 
@@ -71,7 +106,9 @@ class Episodic[E: EpisodicSettings](Method[E]):
 
     @classmethod
     def check_sizes(cls, settings: E, sizes: ClassSizes) -> None:
-        require_examples(sizes, settings.tasks, settings.examples_needed, settings.way)
+        # With no steps, no episode is drawn, and prototypes need one example of each class.
+        per_class = 1 if settings.steps == 0 else settings.examples_needed
+        require_examples(sizes, settings.tasks, per_class, settings.way)
 
     def kind_of(self, task: str) -> TaskKind:
         return self.learner.kind_of(self.pools[task][0][0])
@@ -98,22 +135,23 @@ class Episodic[E: EpisodicSettings](Method[E]):
         return total
 
     def with_prototypes(
-        self, weights: Weights, scorer: Scorer, shot: int, scale: float = 1.0
+        self, weights: Weights, scorer: Scorer, settings: PrototypeSettings
     ) -> Weights:
         """`weights`, with each head set to predict by the nearest prototype.
 
-        A prototype is the mean of up to `shot` training examples from each task, in fp32.
+        A prototype is the mean of up to `prototype_shot` examples from each task, in fp32.
         """
         random, corpus = self.learner.random(Purpose.PROTOTYPES), self.learner.corpus
         model = scorer.of(weights)
         for tasks in self.by_head(self.settings.tasks).values():
             pools = [pool for task in tasks for pool in self.pools[task]]
-            examples = np.concatenate([random.permutation(pool)[:shot] for pool in pools])
+            drawn = [random.permutation(pool)[: settings.prototype_shot] for pool in pools]
+            examples = np.concatenate(drawn)
             embeddings = model.run(lambda net, batch: net(batch)[0], corpus, examples, exact=True)
             kind = self.kind_of(tasks[0])
             means = class_means(embeddings, corpus.classes[examples], len(kind.labels))
             layer = self.learner.output_layer(kind)
-            weights = with_prototypes(weights, layer, torch.from_numpy(means), scale)
+            weights = with_prototypes(weights, layer, torch.from_numpy(means), settings.scale)
         return weights
 
     def by_head(self, tasks: Sequence[str]) -> dict[str, list[str]]:

@@ -17,7 +17,7 @@ lazy from torch.nn.attention import SDPBackend, sdpa_kernel
 from metalearn.config.settings import Runtime
 from metalearn.data.sampling import Purpose
 from metalearn.errors import UserError
-from metalearn.methods.episodic import Episodic, EpisodicSettings
+from metalearn.methods.episodic import Episodic, PrototypeSettings, QuerySettings
 from metalearn.tasks.base import TaskKind, require_labels
 lazy from metalearn.engine.learner import Learner
 lazy from metalearn.engine.optimizer import State
@@ -26,11 +26,9 @@ lazy from metalearn.model.heads import with_prototypes
 lazy from metalearn.model.network import Weights
 
 
-class MamlSettings(EpisodicSettings):
+class MamlSettings(QuerySettings):
     """What `method: maml` takes."""
 
-    queries: PositiveInt = 4
-    """Query examples of each class."""
     queue: PositiveInt = 4
     """Tasks in an outer step, whatever the number of ranks."""
     inner_steps: PositiveInt = 1
@@ -39,10 +37,6 @@ class MamlSettings(EpisodicSettings):
     """Their rate, alpha. `lr` is the outer rate."""
     order: Literal["second", "first"] = "second"
     """second differentiates through the inner steps; first takes their gradients as constants."""
-
-    @property
-    def examples_needed(self) -> int:
-        return self.shot + self.queries
 
 
 class Maml(Episodic[MamlSettings]):
@@ -116,15 +110,13 @@ class Maml(Episodic[MamlSettings]):
         return weights
 
 
-class ProtoMamlSettings(MamlSettings):
+class ProtoMamlSettings(PrototypeSettings, MamlSettings):
     """What `method: protomaml` takes."""
 
     order: Literal["first"] = "first"
     """ProtoMAML is first-order only. Its other settings are MAML's."""
     way: None = None
     """Its output layer needs a prototype of every class."""
-    prototype_shot: PositiveInt = 64
-    """The most examples of each class and task that the final model's prototypes are made from."""
 
 
 class ProtoMaml(Maml):
@@ -145,10 +137,11 @@ class ProtoMaml(Maml):
         # The support set is drawn class by class. The outer gradient reaches the encoder through
         # these too.
         prototypes = outputs.embeddings.unflatten(0, (-1, self.settings.shot)).mean(1)
-        start = with_prototypes(weights, self.learner.output_layer(outputs.kind), prototypes)
+        layer = self.learner.output_layer(outputs.kind)
+        start = with_prototypes(weights, layer, prototypes, self.settings.scale)
         cut_off = {name: weight.detach().requires_grad_() for name, weight in start.items()}
         adapted = super().adapt(cut_off, support, step, slot)
         return {name: start[name] + (adapted[name] - cut_off[name]).detach() for name in start}
 
     def model(self, scorer: Scorer) -> Weights:
-        return self.with_prototypes(super().model(scorer), scorer, self.settings.prototype_shot)
+        return self.with_prototypes(super().model(scorer), scorer, self.settings)

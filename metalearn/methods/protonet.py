@@ -5,16 +5,16 @@ loss = dce_weight * DCE + ce_weight * CE        (Eq. 11)
 
 import math
 from collections.abc import Mapping
-from typing import ClassVar, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, model_validator
 
 from metalearn.config.settings import TaskNames
 from metalearn.data.sampling import Purpose, draw_classes
 from metalearn.engine.method import ClassSizes
 from metalearn.errors import UserError
-from metalearn.methods.episodic import Episodic, EpisodicSettings, require_examples
+from metalearn.methods.episodic import Episodic, PrototypeSettings, require_examples
 from metalearn.tasks.base import TaskKind, require_labels
 lazy from metalearn.engine.learner import Learner
 lazy from metalearn.engine.optimizer import State
@@ -22,27 +22,19 @@ lazy from metalearn.engine.scoring import Scorer
 lazy from metalearn.model.network import Weights
 
 
-class ProtoNetSettings(EpisodicSettings):
+class ProtoNetSettings(PrototypeSettings):
     """What `method: protonet` takes."""
 
-    NEUTRAL: ClassVar = EpisodicSettings.NEUTRAL | {"distance_scale": 1}
-
-    queries: PositiveInt = 4
-    """Query examples of each class, from each task in the episode."""
     query_tasks: TaskNames = []
     """Tasks that give queries and no support. The target here is the paper's second scenario."""
     episodes: Literal["pooled", "single"] = "pooled"
     """pooled takes all tasks with the same labels into an episode; single takes one task."""
-    distance_scale: PositiveFloat = 1.0
-    """What squared distances are multiplied by before the softmax. The paper's is 1."""
     dce_weight: NonNegativeFloat = 1.0
     """The weight of the cross entropy over distances to the prototypes."""
     ce_weight: NonNegativeFloat = 1.0
     """The weight of the linear head's cross entropy on the queries."""
     predict: Literal["head", "prototypes"] = "head"
     """Predict with the linear head, or by the nearest prototype of the training examples."""
-    prototype_shot: PositiveInt = 64
-    """The most examples of each class and task that those prototypes are made from."""
 
     @model_validator(mode="after")
     def _trains_what_predicts(self) -> Self:
@@ -52,10 +44,6 @@ class ProtoNetSettings(EpisodicSettings):
                 "it needs predict=prototypes and a dce_weight"
             )
         return self
-
-    @property
-    def examples_needed(self) -> int:
-        return self.shot + self.queries
 
     def training_tasks(self) -> list[str]:
         return sorted({*self.tasks, *self.query_tasks})
@@ -86,7 +74,8 @@ class ProtoNet(Episodic[ProtoNetSettings]):
     @classmethod
     def check_sizes(cls, settings: ProtoNetSettings, sizes: ClassSizes) -> None:
         super().check_sizes(settings, sizes)
-        require_examples(sizes, settings.query_tasks, settings.queries, settings.way)
+        if settings.steps != 0:
+            require_examples(sizes, settings.query_tasks, settings.queries, settings.way)
 
     def steps_per_epoch(self) -> int:
         tasks_in_episode = len(self.tasks) / len(self.by_head(self.tasks)) if self._pooled else 1
@@ -106,7 +95,7 @@ class ProtoNet(Episodic[ProtoNetSettings]):
         class_sums = learner.sum_over_shards(supports_class.float().T @ outputs.embeddings)
         prototypes = class_sums / (len(support) / len(classes))  # Eq. 4
         offsets = outputs.embeddings[:, None] - prototypes
-        distances = settings.distance_scale * offsets.square().sum(-1)
+        distances = settings.scale * offsets.square().sum(-1)
         dce = -((-distances).log_softmax(-1) * in_class).sum(-1)  # Eq. 5 and 6
 
         losses = settings.dce_weight * dce + settings.ce_weight * outputs.losses()
@@ -140,6 +129,4 @@ class ProtoNet(Episodic[ProtoNetSettings]):
         weights, settings = super().model(scorer), self.settings
         if settings.predict == "head":
             return weights
-        return self.with_prototypes(
-            weights, scorer, settings.prototype_shot, settings.distance_scale
-        )
+        return self.with_prototypes(weights, scorer, settings)

@@ -27,6 +27,8 @@ _SERIAL_DEFAULTS = {
 class ReptileSettings(EpisodicSettings):
     """What `method: reptile` takes."""
 
+    schedule: Literal["constant", "linear"] = "constant"
+    """Whether the inner rate stays, or falls to 0 over the stage. `outer_schedule` falls anyway."""
     inner_steps: PositiveInt = 3
     """AdamW steps on each task."""
     queue: PositiveInt = 4

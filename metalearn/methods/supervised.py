@@ -1,7 +1,6 @@
 """Ordinary training, the paper's "non-episodic": shuffled batches from all the tasks together."""
 
 import math
-from typing import Literal
 
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
@@ -18,8 +17,6 @@ class SupervisedSettings(StageSettings):
 
     batch_size: PositiveInt = 32
     """Examples in a step, over all ranks."""
-    schedule: Literal["constant", "linear"] = "linear"
-    """Whether the rate stays, or falls to 0 over the stage."""
     clip: NonNegativeFloat = 1.0
     """The largest gradient norm. 0 turns clipping off."""
 

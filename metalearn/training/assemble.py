@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from metalearn.config.settings import Runtime
 from metalearn.engine.base import Engine
 from metalearn.engine.learner import Learner
@@ -20,7 +22,7 @@ from metalearn.engine.world import World, resolve_precision
 from metalearn.engine.zero import ZeroEngine
 from metalearn.methods import method_class
 from metalearn.model.copies import without_weights
-from metalearn.model.kernels import choose_kernels
+from metalearn.model.kernels.choice import choose_kernels
 from metalearn.model.loading import load_model
 from metalearn.model.network import Network
 from metalearn.model.vocabulary import keep_only_tokens
@@ -47,18 +49,27 @@ def assemble(
     """`start` is the folder of the parent's model, for a stage that has a parent."""
     gc.collect()  # an earlier stage's buffers may be held in cycles
     recipe = stage.recipe
-    method, settings = method_class(recipe.method), recipe.method_settings()
+    method = method_class(recipe.method)
     hf_model = load_model(start or stage.pretrained, stage.heads, recipe.dropout, recipe.seed)
+    settings = recipe.method_settings().for_width(hf_model.config.hidden_size)
+    if method.learns_prototypes:
+        _turn_off_head_dropout(hf_model)
     stores = [split.store for task in stage.data.values() for split in task.splits.values()]
     keep_only_tokens(hf_model, vocabulary(stores))
     network = Network(hf_model, stage.heads).train()
     dtype = resolve_precision(recipe.precision, world)
-    network.backbone.kernels = runtime.kernels
-    scorer = Scorer(without_weights(network), world, dtype)
-
     in_groups = method.runs_tasks_in_parallel(settings)
     mesh = Mesh(world, runtime.parallel.shards if in_groups else world.size)
-    network.backbone.kernels = choose_kernels(runtime.kernels, world.device, dtype, mesh.shards)
+    # ZeRO moves the weights and hooks each module's backward pass, which a graph cannot capture.
+    network.backbone.kernels = choose_kernels(
+        runtime.kernels,
+        hf_model.config,
+        world.device,
+        dtype,
+        world.any,
+        can_capture=mesh.shards == 1,
+    )
+    scorer = Scorer(without_weights(network), world, dtype)
     engine: Engine
     if mesh.shards == 1:
         engine = PlainEngine(network, mesh, settings, dtype)
@@ -75,3 +86,11 @@ def assemble(
     )
     yield Training(method(settings, learner), scorer)
     engine.close()
+
+
+def _turn_off_head_dropout(hf_model: Any) -> None:
+    """Dropout on an embedding would add noise to every distance. The encoder keeps its own."""
+    in_encoder = set(hf_model.base_model.modules())
+    for module in hf_model.modules():
+        if isinstance(module, nn.Dropout) and module not in in_encoder:
+            module.p = 0.0

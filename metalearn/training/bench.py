@@ -14,6 +14,7 @@ from metalearn.engine.scoring import Scorer
 from metalearn.engine.signals import StopRequest
 from metalearn.engine.world import World, resolve_precision
 from metalearn.errors import Interrupted
+from metalearn.model.kernels.choice import choose_kernels
 from metalearn.model.loading import load_model
 from metalearn.model.network import Network
 from metalearn.training.assemble import assemble
@@ -33,8 +34,11 @@ def time_scoring(stage: Stage, runtime: Runtime, world: World, stop: StopRequest
     """A step scores the target's test rows, as each scoring on dev does."""
     assert stage.target_data
     network = Network(load_model(stage.pretrained, stage.heads), stage.heads)
-    network.backbone.kernels = runtime.kernels
-    scorer = Scorer(network, world, resolve_precision(stage.recipe.precision, world))
+    dtype = resolve_precision(stage.recipe.precision, world)
+    network.backbone.kernels = choose_kernels(
+        runtime.kernels, network.hf_model.config, world.device, dtype, world.any
+    )
+    scorer = Scorer(network, world, dtype)
     model, kind = scorer.of(network.weights()), stage.target_data.kind
     corpus = Corpus({"test": stage.target_data.store("test")})
 

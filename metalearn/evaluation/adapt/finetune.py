@@ -7,12 +7,10 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from metalearn.config.documents import validate
 from metalearn.config.overrides import merge
 from metalearn.config.settings import Evaluate, ModelSettings, Parallel
-from metalearn.errors import UserError
+from metalearn.errors import NotANumber, UserError
 from metalearn.evaluation.adapt.base import Adaptation, Outcome
 from metalearn.methods.supervised import SupervisedSettings
 from metalearn.training.recipe import Recipe
@@ -26,7 +24,7 @@ lazy from metalearn.training.train import export
 
 log = logging.getLogger(__name__)
 
-_DEFAULTS = {"steps": 100, "batch_size": 16, "lr": 5e-5, "warmup": 0.1}
+_DEFAULTS = {"steps": 100, "batch_size": 16}
 _DECIDED_HERE = ("method", "tasks", "add_target", "score", "examples_per_class", "eval_every")
 
 
@@ -83,9 +81,12 @@ def _train_and_predict(
         weights = method.model(scorer)
     model, predictions = scorer.of(weights), {}
     for split in request.scored_splits:
-        outputs = model.outputs(stage.corpus([data.name], split), kind)
-        if np.isnan(outputs).any():
-            raise UserError(f"{name} diverged at its last step. Try a lower evaluate.finetune.lr")
+        try:
+            outputs = model.outputs(stage.corpus([data.name], split), kind)
+        except NotANumber:
+            raise UserError(
+                f"{name} diverged at its last step. Try a lower evaluate.finetune.lr"
+            ) from None
         predictions[split] = kind.decode(outputs, data.store(split))
     if not request.settings[request.evaluations[name].adapt]["save_model"]:
         return Outcome(name, predictions)

@@ -1,0 +1,126 @@
+"""What a stage does when little is set. The `defaults` grid shows that real encoders learn by it."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModel, AutoTokenizer
+
+import metalearn
+from metalearn.config.grid import load_grid
+from metalearn.engine.learner import Learner
+from metalearn.methods import method_class
+from metalearn.training.recipe import recipes
+from tests.helpers import metrics
+from tests.reference import sample_rows, stock_predictions
+
+METHODS = ["supervised", "reptile", "protonet", "maml", "protomaml"]
+
+
+def run(base, **train):
+    return metalearn.run(base | {"train": {"tasks": ["nli-en"], **train}})["stages"][0]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_default_rate_falls_with_the_width_and_a_stated_one_stays(method):
+    settings = method_class(method).Settings
+    rates = [settings.model_validate({}).for_width(width).lr for width in (384, 768, 1024)]
+    assert rates == pytest.approx([1e-4, 3.5e-5, 2.3e-5], rel=0.02)
+    assert settings.model_validate({"lr": 7e-6}).for_width(768).lr == 7e-6
+
+
+def test_the_rate_warms_up_and_falls(base):
+    rates = [step["lr"] for step in metrics(run(base, steps=20, batch_size=2))]
+    assert rates[:4] == pytest.approx([1e-4 / 3, 2e-4 / 3, 1e-4, 1e-4 * 17 / 18])
+    assert rates[-1] == pytest.approx(1e-4 / 18)
+
+
+@pytest.mark.parametrize(
+    ("length", "steps"), [({}, 100), ({"epochs": 5}, 5), ({"steps": 3}, 3), ({"min_steps": 9}, 9)]
+)
+def test_fine_tuning_on_a_few_rows_has_a_floor_unless_a_length_is_given(base, length, steps):
+    finetune = {"examples_per_class": 8, **length}
+    (stage,) = metalearn.run(base | {"finetune": finetune, "max_rows": {"dev": 8}})["stages"]
+    assert len(metrics(stage)) == steps
+
+
+def test_no_cell_of_the_papers_grid_has_unscaled_distances():
+    scales = [
+        stage.method_settings().for_width(768).distance_scale
+        for cell in load_grid("paper").cells()
+        for stage in recipes(cell.experiments[0], "paper")
+        if stage.method == "protonet"
+    ]
+    assert len(scales) >= 52 and scales == pytest.approx([0.036] * len(scales), abs=1e-3)
+
+
+@pytest.mark.parametrize("method", ["protonet", "protomaml"])
+@pytest.mark.parametrize("model_type", ["xlm-roberta", "bert"])
+def test_no_dropout_lies_between_the_encoder_and_a_distance(
+    base, tiny, monkeypatch, method, model_type
+):
+    forward, seen = Learner.forward, []
+
+    def twice_with_a_steady_encoder(learner, examples, *position, **options):
+        encoder = learner.engine.network.hf_model.base_model
+        noisy = [forward(learner, examples, number).embeddings for number in (1, 2)]
+        encoder.eval()
+        steady = [forward(learner, examples, number).embeddings for number in (1, 2)]
+        encoder.train()
+        seen.append((torch.equal(*noisy), torch.equal(*steady)))
+        return forward(learner, examples, *position, **options)
+
+    monkeypatch.setattr(Learner, "forward", twice_with_a_steady_encoder)
+    changes = {"dropout": 0.3, "model": str(tiny(model_type)), "max_rows": {"dev": 4, "test": 4}}
+    stage = run(base | changes, method=method, steps=1, queue=1)
+    assert set(seen) == {(False, True)}
+    config = json.loads(Path(stage["dir"], "model/config.json").read_text())
+    assert config["hidden_dropout_prob"] == 0.3
+
+
+def test_prototypes_with_no_steps_need_one_row_of_each_class(base):
+    finetune = {"method": "protonet", "predict": "prototypes", "steps": 0, "examples_per_class": 1}
+    (stage,) = metalearn.run(base | {"finetune": finetune})["stages"]
+    predicted = stock_predictions(Path(stage["dir"], "model"), sample_rows("nli-fa", "dev"))
+    assert len(set(predicted)) > 1
+    with pytest.raises(metalearn.UserError, match="12"):
+        metalearn.run(base | {"finetune": finetune | {"steps": 1}})
+
+
+@pytest.mark.parametrize("task", ["nli-en", "qa-fa", "drop-en"])
+@pytest.mark.parametrize("changes", [{"steps": 1}, {"steps": 2, "eval_every": 1}])
+def test_a_model_whose_outputs_are_not_numbers_is_never_published(base, task, changes):
+    with pytest.raises(metalearn.UserError, match="diverged at step 1: its outputs are not"):
+        run(base | {"target": task, "drop_max_length": 64}, tasks=[task], lr=1e30, **changes)
+    assert not list(Path(base["out"]).rglob("result.json"))
+    assert not list(Path(base["out"]).rglob("model.safetensors"))
+
+
+def test_a_broken_model_predicts_nothing(tiny, tmp_path):
+    model = AutoModel.from_pretrained(tiny())
+    model.encoder.layer[0].output.dense.weight.data.fill_(1e38)
+    model.save_pretrained(tmp_path)
+    AutoTokenizer.from_pretrained(tiny()).save_pretrained(tmp_path)
+    with pytest.raises(metalearn.UserError, match="outputs are not numbers"):
+        metalearn.Predictor(tmp_path).with_support([("a", "one"), ("b", "two")])
+
+
+@pytest.mark.parametrize("trained_by", [None, "supervised", "protonet"])
+def test_support_with_new_labels_is_classified_by_the_mean_of_tokens(base, tiny, trained_by):
+    folder = tiny(topics=True)
+    if trained_by:
+        stage = run(base | {"model": str(folder)}, method=trained_by, steps=1)
+        folder = Path(stage["dir"], "model")
+    texts = [row["premise"] for row in sample_rows("nli-en")[:120:3]]
+    tokenizer, encoder = AutoTokenizer.from_pretrained(folder), AutoModel.from_pretrained(folder)
+    with torch.no_grad():
+        states = [encoder(**tokenizer(text, return_tensors="pt"))[0][0] for text in texts]
+    means = torch.nn.functional.normalize(torch.stack([one.mean(0) for one in states]))
+    labels = np.array(["x", "y", "z"])
+    nearest = torch.cdist(means, means[:6].view(2, 3, -1).mean(0)).argmin(1)
+
+    support = list(zip(texts[:6], [*labels, *labels], strict=True))
+    predicted = metalearn.Predictor(folder, "fp32").with_support(support).predict(texts)
+    assert [one["prediction"] for one in predicted] == labels[nearest].tolist()
