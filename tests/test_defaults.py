@@ -1,4 +1,4 @@
-"""What a stage does when little is set. The `defaults` grid shows that real encoders learn by it."""
+"""What a stage does when little is set."""
 
 import json
 from pathlib import Path

@@ -29,7 +29,7 @@ class Method[S: StageSettings](ABC):
 
     Settings: ClassVar[type[StageSettings]]
     learns_prototypes: ClassVar[bool] = False
-    """Whether it classifies by distances between embeddings, which the head's dropout would blur."""
+    """Whether it classifies by distance, so that the head must have no dropout."""
 
     def __init__(self, settings: S, learner: Learner) -> None:
         self.settings, self.learner, self.engine = settings, learner, learner.engine

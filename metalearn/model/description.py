@@ -46,8 +46,6 @@ class ModelDescription(Record):
     heads: list[Head] = []
     """The first is the one that transformers loads."""
     history: list[SeenTask] = []
-    learned_prototypes: bool = False
-    """Whether its last stage trained the classifier's hidden layer as a space for prototypes."""
     lengths: Lengths | None = None
     base_model: str | None = None
     base_revision: str | None = None

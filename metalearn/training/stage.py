@@ -6,7 +6,6 @@ from typing import Any
 from metalearn.data.corpus import Corpus
 from metalearn.data.store import TokenStore
 from metalearn.files import digest
-from metalearn.methods import method_class
 from metalearn.model.description import Head, ModelDescription, SeenTask
 from metalearn.records import Record, StoredRecord
 from metalearn.tasks.base import TaskKind
@@ -89,7 +88,6 @@ class Stage(StoredRecord):
             update={
                 "heads": _distinct([*self.heads, *kept]),
                 "history": [*self.earlier.history, *seen],
-                "learned_prototypes": method_class(self.recipe.method).learns_prototypes,
                 "lengths": self.recipe.lengths(),
             }
         )
