@@ -27,7 +27,8 @@ def run(base, **train):
 def test_the_default_rate_falls_with_the_width_and_a_stated_one_stays(method):
     settings = method_class(method).Settings
     rates = [settings.model_validate({}).for_width(width).lr for width in (384, 768, 1024)]
-    assert rates == pytest.approx([1e-4, 3.5e-5, 2.3e-5], rel=0.02)
+    factor = 1.5 if "maml" in method else 1
+    assert rates == pytest.approx(factor * np.array([1e-4, 3.5e-5, 2.3e-5]), rel=0.02)
     assert settings.model_validate({"lr": 7e-6}).for_width(768).lr == 7e-6
 
 

@@ -149,6 +149,8 @@ def test_it_learns_in_bf16_with_dropout_and_exports_what_it_scores(base, method)
         "lr": 1e-2,
         "eval_every": 25,
         "schedule": "constant",
+        "distance_scale": 1,
+        "clip": 5,
     }
     (stage,) = metalearn.run(
         base | {"train": train, "precision": "bf16", "dropout": 0.05, "target": "nli-en"}

@@ -12,5 +12,5 @@ axes:
     supervised: {train: {method: supervised, steps: 468}}
     reptile: {train: {method: reptile, steps: 52}}
     protonet: {train: {method: protonet, steps: 416}}
-    maml: {train: {method: maml, steps: 104}}
-    protomaml: {train: {method: protomaml, steps: 104}}
+    maml: {train: {method: maml, steps: 208}}
+    protomaml: {train: {method: protomaml, steps: 208}}

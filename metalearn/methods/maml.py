@@ -29,7 +29,9 @@ lazy from metalearn.model.network import Weights
 class MamlSettings(QuerySettings):
     """What `method: maml` takes."""
 
-    queue: PositiveInt = 4
+    lr: PositiveFloat | None = None
+    """The outer rate. The default is 1.5 times that of the other methods, for its larger batches."""
+    queue: PositiveInt = 2
     """Tasks in an outer step, whatever the number of ranks."""
     inner_steps: PositiveInt = 1
     """Plain gradient steps on a task's support set."""
@@ -37,6 +39,10 @@ class MamlSettings(QuerySettings):
     """Their rate, alpha. `lr` is the outer rate."""
     order: Literal["second", "first"] = "second"
     """second differentiates through the inner steps; first takes their gradients as constants."""
+
+    def defaults_for_width(self, width: int) -> dict[str, float]:
+        usual = super().defaults_for_width(width)
+        return usual | {"lr": 1.5 * usual["lr"]}
 
 
 class Maml(Episodic[MamlSettings]):
