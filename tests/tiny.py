@@ -1,4 +1,4 @@
-"""Tiny random encoders with real tokenizers. `python -m tests.tiny FOLDER` writes an XLM-R."""
+"""Tiny random models with real tokenizers. `python -m tests.tiny FOLDER` writes an XLM-R."""
 
 import sys
 from pathlib import Path
@@ -16,7 +16,33 @@ SIZES = {
 }
 
 
-def write_model(folder, model_type="xlm-roberta", files="*.tsv", topics=False):
+DECODERS = ("gpt2", "llama", "olmo")
+_TRANSFORMER = {
+    "decoder_layers": 2,
+    "decoder_attention_heads": 3,
+    "encoder_ffn_dim": 23,
+    "decoder_ffn_dim": 23,
+    "init_std": 0.2,
+}
+_OWN_SIZES = {
+    "albert": {"embedding_size": 10},
+    "bart": _TRANSFORMER,
+    "deberta-v2": {
+        "pooler_hidden_size": 18,
+        "relative_attention": True,
+        "pos_att_type": ["p2c", "c2p"],
+        "norm_rel_ebd": "layer_norm",
+        "conv_kernel_size": 3,
+    },
+    "distilbert": {"hidden_dim": 23},
+    "llama": {"num_key_value_heads": 3},
+    "modernbert": {"cls_token_id": 0, "sep_token_id": 2, "local_attention": 8},
+    "t5": {"d_kv": 6, "d_ff": 23, "num_decoder_layers": 2, "decoder_start_token_id": 1},
+}
+
+
+def write_model(folder, model_type="xlm-roberta", files="*.tsv", topics=False, **settings):
+    """A decoder's tokenizer is as they usually are: it has no padding token, and adds no token."""
     splitter = pre_tokenizers.Whitespace()
     paths = [path for path in SAMPLE.glob(files) if topics or "topics" not in path.name]
     text = " ".join(path.read_text(encoding="utf-8") for path in paths) + " کجاست ؟"
@@ -26,24 +52,28 @@ def write_model(folder, model_type="xlm-roberta", files="*.tsv", topics=False):
         models.WordLevel({word: n for n, word in enumerate(vocabulary)}, unk_token="<unk>")
     )
     backend.pre_tokenizer = splitter
-    backend.post_processor = processors.TemplateProcessing(
-        single="<s> $A </s>",
-        pair="<s> $A </s> $B:1 </s>:1",
-        special_tokens=[("<s>", 0), ("</s>", 2)],
-    )
+    if model_type in DECODERS:
+        specials = {"bos_token": "<s>", "eos_token": "</s>"}
+    else:
+        specials = {"cls_token": "<s>", "pad_token": "<pad>", "sep_token": "</s>"}
+        backend.post_processor = processors.TemplateProcessing(
+            single="<s> $A </s>",
+            pair="<s> $A </s> $B:1 </s>:1",
+            special_tokens=[("<s>", 0), ("</s>", 2)],
+        )
     inputs = [
         "input_ids",
         "attention_mask",
         *(["token_type_ids"] if model_type in ("bert", "electra") else []),
     ]
-    specials = {"cls_token": "<s>", "pad_token": "<pad>", "sep_token": "</s>", "unk_token": "<unk>"}
     PreTrainedTokenizerFast(
-        tokenizer_object=backend, model_input_names=inputs, **specials
+        tokenizer_object=backend, model_input_names=inputs, **specials, unk_token="<unk>"
     ).save_pretrained(folder)
-    sizes = SIZES | ({"hidden_dim": 23} if model_type == "distilbert" else {})
-    config = AutoConfig.for_model(
-        model_type, vocab_size=len(vocabulary), pad_token_id=1, initializer_range=0.2, **sizes
-    )
+    tokens = {"vocab_size": len(vocabulary), "pad_token_id": None if model_type in DECODERS else 1}
+    if model_type in (*DECODERS, "modernbert", "t5"):
+        tokens |= {"bos_token_id": 0, "eos_token_id": 2}
+    settings = SIZES | tokens | _OWN_SIZES.get(model_type, {}) | settings
+    config = AutoConfig.for_model(model_type, initializer_range=0.2, **settings)
     torch.manual_seed(0)
     AutoModel.from_config(config).save_pretrained(folder)
     return Path(folder)

@@ -396,6 +396,9 @@ class ModelSettings(Lengths):
 
     model: str = "FacebookAI/xlm-roberta-base"
     """A folder, a finished stage's folder, or a hub name with an optional `@revision`."""
+    labels: Names | None = None
+    """The names of the outputs of the model's own classifier, in order, where it calls them
+    LABEL_0, LABEL_1 and so on."""
     seed: NonNegativeInt = 0
     """Decides new heads, sampling and dropout."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 import logging
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from metalearn.config.documents import validate
-from metalearn.config.settings import Lengths, Runtime, Task
+from metalearn.config.settings import Lengths, ReadOptions, Runtime, Task
 from metalearn.data.examples import Example, Examples
 from metalearn.data.store import TokenStore
 from metalearn.engine.scoring import class_means
@@ -18,25 +19,32 @@ from metalearn.engine.world import World, claim_device
 from metalearn.errors import UserError, suggestion
 from metalearn.evaluation.adapt.prototypes import nearness
 from metalearn.evaluation.frozen import FrozenModel
-from metalearn.model.description import Head
-from metalearn.model.pretrained import Pretrained, find_model, load_tokenizer
+from metalearn.model.check import Use, check_model
+from metalearn.model.description import Head, ModelDescription
+from metalearn.model.labels import refuse_unnamed_outputs, with_labels
+from metalearn.model.pretrained import Pretrained, find_model, is_exported
+from metalearn.model.tokenizer import load_tokenizer
+from metalearn.paths import exists
 from metalearn.tasks import task_for_file, task_kind
 from metalearn.tasks.base import TaskKind
 from metalearn.tasks.classification import Classification, plain
 from metalearn.tasks.nli import LABEL_OF, NLI, TWO_LABELS
+from metalearn.tasks.tokenising import encode_examples
 
 log = logging.getLogger(__name__)
 
 Source = str | Path | Iterable[str | Sequence[str]]
 """A file, or the examples themselves: texts, (premise, hypothesis) or (question, passage)."""
 _CHUNK = 2048
+_USUAL_LENGTH = 512
 
 
 class Predictor:
     """A model to predict with: a stage's folder, its `model/`, or any model's folder or hub name.
 
     A model that was trained on several label sets answers with its first, unless `task` names the
-    training task whose head to use.
+    training task whose head to use. `labels` names the outputs of a classifier from elsewhere, in
+    order. The precision `auto` is that of the model's stage, if it set one.
     """
 
     def __init__(
@@ -44,12 +52,21 @@ class Predictor:
         model: str | Path,
         precision: Literal["auto", "bf16", "fp32"] = "auto",
         task: str | None = None,
+        labels: Sequence[str] | None = None,
     ) -> None:
-        self._name, self._pretrained = model, find_model(str(model), Runtime().cache)
-        self.kind, self._language = _kind_and_language(self._pretrained, task)
-        self._tokenizer = load_tokenizer(self._pretrained.folder, self._pretrained.tokenizer_digest)
+        self._name, self._precision = str(model), precision
+        found = find_model(self._name, Runtime().cache)
+        self._pretrained = pretrained = with_labels(self._name, found, _names(labels))
+        self.kind, self._language = _kind_and_language(pretrained, task)
+        trained = _as_trained(pretrained)
+        self._lengths = trained.lengths or _longest(pretrained, self.kind)
+        if not is_exported(found.config):  # a stage's model was checked at its launch
+            longest = min(self.kind.max_length(self._lengths), _USUAL_LENGTH)
+            check_model(self._name, pretrained, Use([self.kind.own_head], longest))
         self._model = FrozenModel(
-            self._pretrained.folder, World(claim_device(), alone=True), precision
+            pretrained.folder,
+            World(claim_device(), alone=True),
+            trained.precision if precision == "auto" else precision,
         )
         self._prototypes: np.ndarray | None = None
 
@@ -63,6 +80,11 @@ class Predictor:
         trained on. With `abstain`, a QA model may give an empty answer.
         """
         if self._prototypes is None and not self.kind.choose_head(self._model.description.heads):
+            if self._pretrained.unnamed_outputs and (labels := reading.pop("labels", None)):
+                named = Predictor(self._name, self._precision, labels=labels)
+                yield from named.predict(source, abstain, **reading)
+                return
+            refuse_unnamed_outputs(self._name, self._pretrained)
             raise UserError(
                 f"{self._name} has no trained head. Train it, or give it labelled rows as support"
             )
@@ -108,13 +130,8 @@ class Predictor:
         )
 
     def _store(self, examples: Sequence[Example], language: str | None = None) -> TokenStore:
-        lengths = self._model.description.lengths
-        if lengths is None:
-            longest = min(
-                self._tokenizer.model_max_length, max(self._pretrained.max_length or 0, 0) or 512
-            )
-            lengths = Lengths.model_validate({self.kind.length_setting: longest})
-        return TokenStore.in_memory(self.kind.encode(examples, self._tokenizer, lengths, language))
+        encoded = encode_examples(examples, self.kind, self._pretrained, self._lengths, language)
+        return TokenStore.in_memory(encoded)
 
     def _examples(
         self, source: Source, with_gold: bool, reading: dict[str, Any]
@@ -127,6 +144,31 @@ class Predictor:
         for row, example in enumerate(examples, start=1):
             example.row = row
             yield example
+
+
+def _names(labels: Any) -> list[str] | None:
+    """`labels` as a list, from any of the ways in which a task may write it."""
+    names = validate(ReadOptions, {"labels": labels}, "predict").labels
+    if isinstance(names, dict):
+        raise UserError("`labels` must list the names of the model's outputs, in their order")
+    return names
+
+
+def _as_trained(model: Pretrained) -> ModelDescription:
+    """The model's description. Version 0.1.0 kept lengths and precision only in stage.json."""
+    description, path = model.description, model.folder.resolve().parent / "stage.json"
+    if description.lengths or not is_exported(model.config) or not exists(path):
+        return description
+    record = json.loads(path.read_bytes())
+    recipe = record.get("stage", record)["recipe"]
+    lengths = Lengths(**{name: recipe[name] for name in Lengths.model_fields})
+    return description.model_copy(update={"lengths": lengths, "precision": recipe["precision"]})
+
+
+def _longest(model: Pretrained, kind: TaskKind) -> Lengths:
+    stated = load_tokenizer(model.folder).model_max_length
+    longest = min(stated, model.max_length or _USUAL_LENGTH)
+    return Lengths.model_validate(dict.fromkeys(["max_length", kind.length_setting], longest))
 
 
 def _kind_and_language(model: Pretrained, task: str | None) -> tuple[TaskKind, str | None]:
@@ -175,6 +217,8 @@ def _from_item(item: str | Sequence[str], kind: TaskKind, with_gold: bool) -> Ex
         if with_gold:
             expected += " and a label"
         raise UserError(f"expected {expected}, and got {item!r:.80}")
+    if isinstance(kind, Classification):  # as its reader does
+        texts = [text.strip() for text in texts]
     example = Example(texts[0], texts[1] if len(texts) > 1 else "")
     if with_gold:
         labelled = (

@@ -22,7 +22,7 @@ from metalearn.engine.task_source import Pools, SourceInputs, TaskSource
 from metalearn.errors import Interrupted, UserError
 from metalearn.files import digest, publishing
 from metalearn.formats import Table
-from metalearn.model.pretrained import load_tokenizer
+from metalearn.model.tokenizer import load_tokenizer
 from metalearn.paths import exists
 from metalearn.records import Record, StoredRecord
 from metalearn.tasks.base import TaskKind, require_labels
@@ -198,7 +198,7 @@ def _write_clusters(
         return (np.load(path).astype(np.float32) for path in files)
 
     log.info("DReCa: clustering")
-    corpus, tokenizer = inputs.corpus, load_tokenizer(inputs.model, inputs.cache.name)
+    corpus, tokenizer = inputs.corpus, load_tokenizer(inputs.model)
     clusters, distances = cluster(chunks, corpus.classes, settings, inputs.seed)
 
     def pair(example: int) -> list[str]:

@@ -10,7 +10,7 @@ from metalearn.config.settings import Kernels
 from metalearn.data.corpus import Batch
 from metalearn.model.kernels.graphs import GraphedEncoder
 from metalearn.model.kernels.packed import can_pack, packed_states, prefetch_inputs
-from metalearn.model.kernels.padded import padded_states
+from metalearn.model.kernels.padded import padded_last_states, padded_states
 
 
 class Backbone:
@@ -30,7 +30,7 @@ class Backbone:
         """With `first_only`, a packed encoder returns each sequence's first token alone."""
         encoder = self._encoder
         if not self.packs:
-            return padded_states(encoder, batch)[-1]
+            return padded_last_states(encoder, batch)
         learning = encoder.training and encoder.encoder.layer[-1].output.dense.weight.requires_grad
         whole_training_pass = learning and torch.is_grad_enabled() and not batch.recompute
         if self.kernels == "graphs" and whole_training_pass:

@@ -29,7 +29,8 @@ def for_scoring(
         for name, parameter in network.hf_model.named_parameters()
     }
     scoring = _copy(network, converted).to(device).eval()
-    scoring.hf_model.get_input_embeddings().register_forward_hook(lambda _, __, x: x.to(dtype))
+    if packed_on_cpu:
+        scoring.hf_model.get_input_embeddings().register_forward_hook(lambda _, __, x: x.to(dtype))
     flash = network.backbone.kernels != "packed" and has_flash_attention(device, dtype)
     scoring.backbone.kernels = "varlen" if flash else "packed"
     if packed_on_cpu and dtype == torch.bfloat16:

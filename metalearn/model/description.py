@@ -47,5 +47,7 @@ class ModelDescription(Record):
     """The first is the one that transformers loads."""
     history: list[SeenTask] = []
     lengths: Lengths | None = None
+    precision: str = "auto"
+    """The setting that its last stage was scored with."""
     base_model: str | None = None
     base_revision: str | None = None

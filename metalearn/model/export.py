@@ -1,6 +1,5 @@
 """Writing trained weights as a folder that transformers loads."""
 
-import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,15 +9,16 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-lazy from transformers import AutoModelForQuestionAnswering
+lazy from transformers import MODEL_FOR_QUESTION_ANSWERING_MAPPING, AutoModelForQuestionAnswering
 
-from metalearn.files import naming, write_json
+from metalearn.errors import UserError
+from metalearn.files import naming
 from metalearn.model.description import CONFIG_KEY, HEAD_MODULES, ModelDescription
 from metalearn.model.heads import LABEL_HEADS, in_encoder
 from metalearn.model.network import Network, Weights
-from metalearn.model.pretrained import HEADS_FILE, tokenizer_files
+from metalearn.model.pretrained import HEADS_FILE
 from metalearn.model.vocabulary import CompactEmbedding
-from metalearn.paths import exists, is_dir, matching
+from metalearn.paths import is_dir, matching
 
 
 @torch.no_grad()
@@ -95,17 +95,18 @@ def _as_span_model(hf_model: Any) -> Any:
     hf_model.config.update(
         {"id2label": dict(enumerate(ends)), "label2id": ends, "problem_type": None}
     )
+    if type(hf_model.config) not in MODEL_FOR_QUESTION_ANSWERING_MAPPING:
+        raise UserError(f"transformers has no QA model of type {hf_model.config.model_type}")
     with torch.device("meta"):
         model = AutoModelForQuestionAnswering.from_config(hf_model.config)
-    weights = hf_model.state_dict()
-    model.load_state_dict({name: weights[name] for name in model.state_dict()}, assign=True)
+    base, span = model.base_model_prefix, HEAD_MODULES["span"]
+    ours = dict(hf_model.named_children()) | {base: hf_model.base_model}
+    if not hasattr(model, span):  # ModernBERT's name for that layer
+        ours["classifier"] = ours[span]
+    theirs = {name: module for name, module in model.named_children() if module.state_dict()}
+    if base not in theirs or theirs.keys() - ours.keys():
+        raise UserError(f"transformers' {type(model).__name__} has layers that ours has not")
+    for name, module in theirs.items():
+        weights = ours[name].state_dict()
+        module.load_state_dict({key: weights[key] for key in module.state_dict()}, assign=True)
     return model
-
-
-def export_tokenizer(source: Path, max_length: int, folder: Path) -> None:
-    """Copy the tokenizer, set so that `truncation=True` cuts texts where training did."""
-    for path in tokenizer_files(source):
-        shutil.copyfile(path, folder / path.name)
-    path = folder / "tokenizer_config.json"
-    settings = json.loads(path.read_bytes()) if exists(path) else {}
-    write_json(path, settings | {"model_max_length": max_length})

@@ -22,6 +22,8 @@ class Heads:
     def __init__(self, hf_model: Any, heads: Sequence[Head]) -> None:
         self._hf_model, self._own_output_layer = hf_model, output_layer_name(hf_model)
         self._is_only_head = len(heads) == 1 and bool(heads[0].labels)
+        # In transformers, ModernBERT's span head has the same hidden layer as its classifier.
+        self._shares_hidden_layer = hf_model.config.model_type == "modernbert"
         first, *self._later_label_heads = [head.name for head in heads if head.labels] or [""]
         self._names_of_first = frozenset([first, "classifier"])
 
@@ -44,6 +46,13 @@ class Heads:
         hidden = classifier.dense(classifier.dropout(states)).tanh()
         return hidden, output(classifier.dropout(hidden))
 
+    def span_logits(self, states: Tensor) -> Tensor:
+        """Each token's start and end logits."""
+        hf_model = self._hf_model
+        if self._shares_hidden_layer:
+            states = hf_model.drop(hf_model.head(states))
+        return hf_model.get_submodule(HEAD_MODULES["span"])(states)
+
     def users_of(self, parameter: str) -> frozenset[str] | None:
         """The heads whose batches train a parameter. None if every batch does."""
         if self._is_only_head or in_encoder(self._hf_model, parameter):
@@ -56,7 +65,8 @@ class Heads:
             return frozenset([rest[0]])
         if parameter.startswith(f"{self._own_output_layer}."):
             return self._names_of_first
-        return self._names_of_first.union(self._later_label_heads)
+        of_labels = self._names_of_first.union(self._later_label_heads)
+        return of_labels | {"span"} if self._shares_hidden_layer else of_labels
 
 
 def in_encoder(hf_model: Any, parameter: str) -> bool:

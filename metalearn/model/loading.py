@@ -12,8 +12,15 @@ lazy import transformers
 from metalearn.errors import UserError, describe
 from metalearn.model.description import HEAD_MODULES, Head
 from metalearn.model.heads import LABEL_HEADS, in_encoder, output_layer_name
-from metalearn.model.pretrained import HEADS_FILE, read_description, weight_files
+from metalearn.model.pretrained import (
+    HEADS_FILE,
+    answers_questions,
+    read_config,
+    read_description,
+    weight_files,
+)
 from metalearn.model.reasoning import ReasoningHead
+from metalearn.model.tokenizer import is_decoder, load_tokenizer
 
 # A classifier that no task uses still needs labels. Checkpoints hold its layer at this size.
 _UNUSED_LABELS = ("LABEL_0", "LABEL_1", "LABEL_2")
@@ -23,7 +30,7 @@ def load_model(folder: Path, heads: Sequence[Head], dropout: float = 0.0, seed: 
     """Load a model with `heads`. Each has the folder's weights if it has any, or else new ones."""
     label_heads = [head for head in heads if head.labels]
     labels = label_heads[0].labels if label_heads else _UNUSED_LABELS
-    hf_model = _load_classifier(folder, labels, dropout, seed)
+    hf_model, made_up = _load_classifier(folder, labels, dropout, seed)
     own_name = output_layer_name(hf_model)
     own_layer, size = hf_model.get_submodule(own_name), hf_model.config.hidden_size
     saved = _saved_head_tensors(hf_model, folder)
@@ -46,16 +53,23 @@ def load_model(folder: Path, heads: Sequence[Head], dropout: float = 0.0, seed: 
         if same := next((other for other in saved_heads if other.name == head.name), None):
             name = own_name if same is saved_heads[0] else f"{LABEL_HEADS}.{head.name}"
             layer.load_state_dict(_in_order(_under(name, saved), same, head), strict=False)
-        elif layer is not own_layer or saved_heads:  # a layer for other labels is no start
-            _initialise(layer, hf_model.config)
+        elif layer is not own_layer or saved_heads or f"{own_name}.weight" not in made_up:
+            _initialise(layer, hf_model.config)  # a layer for other or unknown labels is no start
     if later_layers:
         hf_model.add_module(LABEL_HEADS, later_layers)
     return hf_model
 
 
-def _load_classifier(folder: Path, labels: Sequence[str], dropout: float, seed: int) -> Any:
+def quieten_transformers() -> None:
     transformers.logging.set_verbosity_error()  # a new head is expected, and needs no warning
     transformers.logging.disable_progress_bar()
+
+
+def _load_classifier(
+    folder: Path, labels: Sequence[str], dropout: float, seed: int
+) -> tuple[Any, list[str]]:
+    """Also returns the names of the parameters that the folder had no weights for."""
+    quieten_transformers()
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config.id2label = dict(enumerate(labels))
@@ -64,42 +78,61 @@ def _load_classifier(folder: Path, labels: Sequence[str], dropout: float, seed: 
         config.update(
             {key: dropout for key, value in config.to_dict().items() if _is_dropout(key, value)}
         )
+        if is_decoder(read_config(folder)):
+            config.pad_token_id = load_tokenizer(folder).pad_token_id
         torch.manual_seed(seed)
-        hf_model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
-            folder,
-            config=config,
-            dtype=torch.float32,
-            use_safetensors=True,
-            trust_remote_code=False,
-            use_kernels=False,  # or, on a GPU, it downloads code from the hub and runs it
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
+        classifier = transformers.AutoModelForSequenceClassification
+        hf_model, made_up = _from_folder(classifier, folder, config)
+        unfit = [name for name in made_up if in_encoder(hf_model, name)]
+        if unfit and answers_questions(read_config(folder)):
+            # Some decoders' QA models save the backbone under another name than the classifier's.
+            qa_model, missing = _from_folder(
+                transformers.AutoModelForQuestionAnswering, folder, config
+            )
+            if qa_model.base_model is not qa_model:
+                setattr(hf_model, hf_model.base_model_prefix, qa_model.base_model)
+                unfit = [name for name in missing if in_encoder(qa_model, name)]
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"cannot load {folder} as a classifier ({describe(error)})") from None
-    made_up = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
-    if unfit := sorted(name for name in made_up if in_encoder(hf_model, name)):
+    if unfit:
         raise UserError(
-            f"{folder}: its weights do not fit its config.json, starting with {unfit[0]}"
+            f"{folder}: its weights do not fit its config.json, starting with {min(unfit)}"
         )
-    return hf_model
+    return hf_model, made_up
+
+
+def _from_folder(auto_class: Any, folder: Path, config: Any) -> tuple[Any, list[str]]:
+    hf_model, report = auto_class.from_pretrained(
+        folder,
+        config=config,
+        dtype=torch.float32,
+        use_safetensors=True,
+        trust_remote_code=False,
+        use_kernels=False,  # or, on a GPU, it downloads code from the hub and runs it
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    return hf_model, [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
 
 
 def _is_dropout(key: str, value: Any) -> bool:
-    return "dropout" in key and type(value) in (int, float)
+    return ("dropout" in key or key.endswith("_pdrop")) and type(value) in (int, float)
 
 
 def _saved_head_tensors(hf_model: Any, folder: Path) -> dict[str, Tensor]:
     """Read the saved head tensors, which transformers may not have loaded."""
-    prefixes = tuple(f"{name}." for name in (output_layer_name(hf_model), *HEAD_MODULES.values()))
+    own_name, span = output_layer_name(hf_model), HEAD_MODULES["span"]
+    modules = {name: name for name in (own_name, *HEAD_MODULES.values())}
+    if answers_questions(read_config(folder)):
+        modules["classifier"] = span  # ModernBERT's name for that layer
     saved: dict[str, Tensor] = {}
     for path in weight_files(folder):
         with safe_open(path, "pt") as file:
-            names = file.keys()
-            wanted = [
-                name for name in names if path.name == HEADS_FILE or name.startswith(prefixes)
-            ]
-            saved |= {name: file.get_tensor(name) for name in wanted}
+            for name in file.keys():  # noqa: SIM118
+                if path.name == HEADS_FILE:
+                    saved[name] = file.get_tensor(name)
+                elif found := next((one for one in modules if name.startswith(f"{one}.")), None):
+                    saved[modules[found] + name.removeprefix(found)] = file.get_tensor(name)
     return saved
 
 

@@ -35,11 +35,10 @@ class Network(nn.Module):
         """
         if head in HEAD_MODULES:
             states = self.backbone.last_states(batch)
-            module = self.hf_model.get_submodule(HEAD_MODULES[head])
             if head == "span":
-                logits = pad_tokens(module(states).float(), batch.lengths, -1e9)
+                logits = pad_tokens(self.heads.span_logits(states).float(), batch.lengths, -1e9)
             else:
-                logits = module(states, batch.lengths)
+                logits = self.hf_model.get_submodule(HEAD_MODULES[head])(states, batch.lengths)
             return states[to_device(batch.starts, states.device)].float(), logits
         if self.backbone.packs:
             states = self.backbone.last_states(batch, first_only=True)

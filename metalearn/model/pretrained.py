@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,6 @@ from typing import Any
 
 lazy from huggingface_hub import get_repo_discussions, snapshot_download
 lazy from safetensors import SafetensorError, safe_open
-lazy from transformers import AutoTokenizer
 
 from metalearn.errors import NotOnDisk, NotPrepared, UserError, describe
 from metalearn.files import digest, file_digest
@@ -25,8 +25,23 @@ from metalearn.paths import exists, is_dir, is_file, matching
 
 log = logging.getLogger(__name__)
 
-# These count positions from after the padding index, which uses up two of them.
 ROBERTA_FAMILY = ("roberta", "xlm-roberta", "camembert")
+# These count positions from after the padding token's id, and so take fewer than they have.
+_POSITIONS_AFTER_PADDING = (
+    *ROBERTA_FAMILY,
+    "data2vec-text",
+    "esm",
+    "ibert",
+    "layoutlmv3",
+    "lilt",
+    "longformer",
+    "luke",
+    "markuplm",
+    "roberta-prelayernorm",
+    "xlm-roberta-xl",
+    "xmod",
+)
+_CLASSIFIER_MODULES = {"classifier", "classification_head", "score", "logits_proj"}
 _CONVERTER = "SFconvertbot"
 HEADS_FILE = "heads.safetensors"
 _WEIGHTS = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json", HEADS_FILE)
@@ -48,30 +63,52 @@ class Pretrained:
 
     @functools.cached_property
     def tokenizer_digest(self) -> str:
-        return digest([self.config["model_type"], self._digests(_TOKENIZER)])
+        """Names all that decides which tokens a text gives."""
+        parts = [self.config["model_type"], self._digests(_TOKENIZER)]
+        if self.config["model_type"] not in ("bert", *ROBERTA_FAMILY):
+            parts.append(has_trained_head(self.folder))  # or else it may be given a separator
+        return digest(parts)
 
     @functools.cached_property
     def description(self) -> ModelDescription:
         return read_description(self.folder)
 
+    @functools.cached_property
+    def unnamed_outputs(self) -> int:
+        """How many outputs its classifier has, if it calls them LABEL_0 and so on. Otherwise 0."""
+        if is_exported(self.config):
+            return 0
+        labels = classifier_labels(self.folder)
+        return len(labels) if len(labels) > 1 and not _are_named(labels) else 0
+
     @property
     def revision(self) -> str | None:
         """The commit of a model from the hub."""
-        return self.folder.name if self.folder.parent.name == "snapshots" else None
+        if self.folder.parent.name == "snapshots":
+            return self.folder.name
+        return self.description.base_revision
 
     def _digests(self, patterns: tuple[str, ...]) -> dict[str, str]:
         return {path.name: file_digest(path, self.cache) for path in _files(self.folder, patterns)}
 
     @property
     def layers(self) -> int | None:
-        return self.config.get("num_hidden_layers", self.config.get("n_layers"))
+        return self._first_of("num_hidden_layers", "n_layers", "n_layer", "num_layers")
 
     @property
     def max_length(self) -> int | None:
-        positions = self.config.get("max_position_embeddings")
-        if positions and self.config["model_type"] in ROBERTA_FAMILY:
+        """The most tokens that it reads at once, if it has a limit."""
+        positions = self._first_of("max_position_embeddings", "n_positions", "max_seq_len")
+        if not positions or positions < 0:
+            return None
+        if self.config["model_type"] == "mpnet":  # its id is 1, whatever the configuration says
             return positions - 2
+        if self.config["model_type"] in _POSITIONS_AFTER_PADDING:
+            return positions - (self.config.get("pad_token_id", 1) or 0) - 1
         return positions
+
+    def _first_of(self, *keys: str) -> int | None:
+        return next((self.config[key] for key in keys if type(self.config.get(key)) is int), None)
 
 
 def find_model(name: str, cache: Path, download: bool = True) -> Pretrained:
@@ -90,6 +127,10 @@ def find_model(name: str, cache: Path, download: bool = True) -> Pretrained:
         )
     if not tokenizer_files(folder):
         raise UserError(f"model {name}: {folder} has no tokenizer")
+    return Pretrained(folder, read_config(folder), cache)
+
+
+def read_config(folder: Path) -> dict[str, Any]:
     try:
         config = json.loads((folder / "config.json").read_bytes())
     except ValueError:
@@ -98,36 +139,65 @@ def find_model(name: str, cache: Path, download: bool = True) -> Pretrained:
         raise UserError(
             f"{folder / 'config.json'} is not the configuration of a transformers model"
         )
-    return Pretrained(folder, config, cache)
+    return config
 
 
 def read_description(folder: Path) -> ModelDescription:
     """The description in a model's config.json or, if it has none, the heads that it shows."""
-    config = json.loads((folder / "config.json").read_bytes())
+    config = read_config(folder)
     if CONFIG_KEY in config:
         if config[CONFIG_KEY]["format"] > DESCRIPTION_FORMAT:
             raise UserError(f"{folder} was exported by a newer metalearn, and needs one")
         return ModelDescription.model_validate(config[CONFIG_KEY])
-    heads = []
-    classes = config.get("architectures") or ["ForSequenceClassification"]
-    labels = sorted((int(index), str(name)) for index, name in config.get("id2label", {}).items())
-    named = any(name != f"LABEL_{index}" for index, name in labels)
-    if named and len(labels) > 1 and classes[0].endswith("ForSequenceClassification"):
-        heads.append(Head(type="classifier", labels=tuple(name for _, name in labels)))
-    modules = set()
-    for path in weight_files(folder):
-        with suppress(SafetensorError), safe_open(path, "np") as file:  # loading reports damage
-            modules |= {name.partition(".")[0] for name in file.keys()}  # noqa: SIM118
+    heads, labels, modules = [], classifier_labels(folder), _top_modules(folder)
+    if len(labels) > 1 and _are_named(labels):
+        heads.append(Head(type="classifier", labels=labels))
+    if "classifier" in modules and answers_questions(config):
+        modules.add(HEAD_MODULES["span"])
     heads += [Head(type=head) for head, module in HEAD_MODULES.items() if module in modules]
     return ModelDescription(heads=heads)
 
 
-@functools.lru_cache(maxsize=1)
-def load_tokenizer(folder: Path, _digest: str) -> Any:
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises bare Exceptions
-        raise UserError(f"cannot load the tokenizer in {folder} ({describe(error)})") from None
+def is_exported(config: dict[str, Any]) -> bool:
+    """Whether any version of metalearn wrote it."""
+    return CONFIG_KEY in config or "task_kind" in config
+
+
+def answers_questions(config: dict[str, Any]) -> bool:
+    return any(name.endswith("ForQuestionAnswering") for name in config.get("architectures") or [])
+
+
+def has_trained_head(folder: Path) -> bool:
+    return bool(read_description(folder).heads or classifier_labels(folder))
+
+
+def classifier_labels(folder: Path) -> tuple[str, ...]:
+    """What transformers calls the outputs of the folder's classifier, or () if it has none."""
+    config = read_config(folder)
+    classes = config.get("architectures") or ["ForSequenceClassification"]
+    is_classifier = classes[0].endswith("ForSequenceClassification")
+    if not is_classifier or not _CLASSIFIER_MODULES & _top_modules(folder):
+        return ()
+    if names := config.get("id2label"):
+        return tuple(str(names[number]) for number in sorted(names, key=int))
+    return tuple(f"LABEL_{number}" for number in range(config.get("num_labels", 2)))
+
+
+def _are_named(labels: tuple[str, ...]) -> bool:
+    return not all(re.fullmatch(r"LABEL_\d+", label, re.IGNORECASE) for label in labels)
+
+
+def _top_modules(folder: Path) -> set[str]:
+    modules = set()
+    for path in weight_files(folder):
+        with suppress(SafetensorError), safe_open(path, "np") as file:  # loading reports damage
+            modules |= {name.partition(".")[0] for name in file.keys()}  # noqa: SIM118
+    return modules
+
+
+def model_files(folder: Path) -> list[Path]:
+    """The weights and the tokenizer."""
+    return _files(folder, (*_WEIGHTS, *_TOKENIZER))
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -50,4 +50,6 @@ def keep_only_tokens(hf_model: Any, tokens: np.ndarray) -> None:
             f"the tokenizer gives token {tokens.max()}, which the model has no embedding for"
         )
     kept = np.union1d(tokens, padding_token(hf_model.config))
+    if (first := getattr(hf_model.config, "decoder_start_token_id", None)) is not None:
+        kept = np.union1d(kept, first)
     hf_model.set_input_embeddings(CompactEmbedding(embedding, kept))

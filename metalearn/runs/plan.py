@@ -235,6 +235,7 @@ class Plan:
             name = f"{UNTRAINED}unprepared-{digest(settings.model)[:5]}"
         if name not in self.models:
             stage = prepared.stage if prepared else None
+            start = prepared.pretrained if prepared else start
             folder, reads = start.folder if start else None, prepared.folders if prepared else []
             self.models[name] = PlannedModel(
                 name, parent, experiment.runtime(), recipe, stage, folder, reads, settings.max_rows

@@ -20,10 +20,12 @@ from metalearn.evaluation.support import SupportDraws
 from metalearn.files import digest
 from metalearn.methods import method_class
 from metalearn.model.description import ModelDescription
+from metalearn.model.labels import with_labels
 from metalearn.model.pretrained import Pretrained, find_model
 from metalearn.paths import exists
+from metalearn.runs import model_checks
 from metalearn.runs.checks import check_dev_is_unseen, check_layers, check_sizes
-from metalearn.runs.folders import StageFolder
+from metalearn.runs.folders import UNTRAINED, StageFolder, finished_evaluations
 from metalearn.runs.inputs import DataInputs, Input, ModelInput, code_inputs
 from metalearn.runs.leaks import Leaks
 from metalearn.runs.migration import released_name
@@ -65,23 +67,31 @@ class Preparer:
         self._first_with_head: dict[str, str] = {}
         self._data_inputs = DataInputs(runtime, look_only)
         self.pretrained = functools.cache(self._find_model)
+        self._with_labels = functools.cache(
+            lambda name, *labels: with_labels(name, self.pretrained(name), labels)
+        )
 
     def _find_model(self, name: str) -> Pretrained:
         model = find_model(name, self._runtime.cache, download=not self._look_only)
         return replace(model, folder=model.folder.resolve())  # a link may move before a job starts
 
+    def _starting_model(self, settings: ModelSettings) -> Pretrained:
+        return self._with_labels(settings.model, *settings.labels or ())
+
     def stage(self, recipe: Recipe) -> Stage:
         if (key := recipe.key) not in self._stages:
-            self._stages[key] = self._prepared(recipe)
+            stage = self._prepared(recipe)
+            self._check_model(stage)
+            self._stages[key] = stage
         return self._stages[key]
 
     def model(self, settings: ModelSettings) -> PreparedModel:
         """The model that a recipe trains or, given plain settings, their `model` as it is."""
-        pretrained = self.pretrained(settings.model)
+        pretrained = self._starting_model(settings)
         start = _describe_start(settings.model, pretrained)
         stores = [seen.store for seen in start.history if seen.store and exists(seen.store)]
         rows = list(map(open_store, stores))
-        inputs: list[Input] = [ModelInput.of(settings.model, pretrained)]
+        inputs: list[Input] = [ModelInput.of(settings.model, self.pretrained(settings.model))]
         folders = [ModelInput.of(str(pretrained.folder), pretrained)]
         if not isinstance(settings, Recipe):
             return PreparedModel(settings, pretrained, start, None, rows, folders, inputs)
@@ -127,6 +137,8 @@ class Preparer:
         if model.stage and name in model.stage.recipe.chosen_on:
             held_out = model.stage.data[name].only("dev").held_out | held_out
         data = data.model_copy(update={"held_out": held_out})
+        if model.stage is None:
+            model_checks.check_labels_to_evaluate(common, model.pretrained, data.kind, evaluations)
         evaluations = self._possible(evaluations, data, model, is_asked_for=asked is not None)
         if most_shots := max((one.shots for one in evaluations), default=0):
             SupportDraws(data).require(most_shots)
@@ -138,6 +150,8 @@ class Preparer:
         for one in evaluations:
             own_settings = settings.get(one.adapt, {}) | _code_identity([type(data.kind)])
             by_name[evaluation_name(one, data, common.precision, own_settings, dev_rows)] = one
+        if not self._look_only and by_name.keys() - self._finished_evaluations(model):
+            model_checks.try_evaluating(common, model.pretrained, data.kind)
         return TaskRequest(
             data=data,
             precision=common.precision,
@@ -147,6 +161,17 @@ class Preparer:
             zero_shot=self._leaks.is_zero_shot(all_rows, model.description.history),
             test_rows_in_training=self._leaks.test_rows_in_training(data, model.training_rows),
         )
+
+    def _check_model(self, stage: Stage) -> None:
+        if not StageFolder(self._runtime.out, stage.name).done:
+            model = self._starting_model(stage.recipe)
+            model_checks.check_labels_to_train(stage, model)
+            if not self._look_only:
+                model_checks.try_training(stage, model)
+
+    def _finished_evaluations(self, model: PreparedModel) -> set[str]:
+        name = model.stage.name if model.stage else UNTRAINED + model.pretrained.digest
+        return finished_evaluations(self._runtime.out, name)
 
     def _possible(
         self,
@@ -191,7 +216,7 @@ class Preparer:
         return data
 
     def _prepared(self, recipe: Recipe) -> Stage:
-        model = self.pretrained(recipe.model)
+        model = self._starting_model(recipe)
         parent = self.stage(recipe.parent) if recipe.parent else None
         check_layers(recipe, model)
         whole = {}

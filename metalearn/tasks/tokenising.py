@@ -2,17 +2,18 @@
 
 import json
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from metalearn.config.settings import SPLITS, Lengths, ModelSettings, ReadOptions, Runtime, Task
 from metalearn.data import store
-from metalearn.data.examples import Examples, reasons_text
+from metalearn.data.examples import Example, Examples, reasons_text
 from metalearn.data.sources import address, fetch, without_credentials
 from metalearn.errors import NotPrepared, UserError
 from metalearn.files import digest, file_digest, write_json
-from metalearn.model.pretrained import Pretrained, load_tokenizer
+from metalearn.model.pretrained import Pretrained
+from metalearn.model.tokenizer import load_tokenizer, separates_pairs
 from metalearn.paths import exists
 from metalearn.tasks import task_kind
 from metalearn.tasks.base import TaskKind
@@ -50,7 +51,7 @@ class TaskTokeniser:
         splits = [split for split in splits if getattr(task, split)]
         labels = self._labels_of(task, splits)
         kind = task_kind(task.kind, labels)
-        if model.max_length and 0 < model.max_length < (length := kind.max_length(lengths)):
+        if model.max_length and model.max_length < (length := kind.max_length(lengths)):
             raise UserError(
                 f"{kind.length_setting} is {length}, "
                 f"but {settings.model} takes {model.max_length} tokens"
@@ -139,14 +140,41 @@ class TaskTokeniser:
                 files = ", ".join(map(str, paths))
                 raise UserError(f"{files}: no usable rows for {name} {split}{skipped}")
             log.info("Tokenising %s %s: %s rows%s", name, split, f"{len(examples):,}", skipped)
-            tokenizer = load_tokenizer(model.folder, model.tokenizer_digest)
-            encoded = kind.encode(examples.usable, tokenizer, lengths, task.language)
+            encoded = encode_examples(examples.usable, kind, model, lengths, task.language)
             store.write_store(folder, encoded, examples.skipped)
         read_from = [
             DataFile(source=address(source), sha256=sha256, path=path)
             for source, sha256, path in zip(sources, reading[3], paths, strict=True)
         ]
         return Split(store=folder, digest=store.store_facts(folder)["digest"], files=read_from)
+
+
+def encode_examples(
+    examples: Sequence[Example],
+    kind: TaskKind,
+    model: Pretrained,
+    lengths: Lengths,
+    language: str | None,
+) -> store.Encoded:
+    """The examples under the model's tokenizer, or a UserError if that does not suit them."""
+    tokenizer, whose = load_tokenizer(model.folder), f"the tokenizer in {model.folder}"
+    if kind.head != "classifier" and not tokenizer.is_fast:
+        raise UserError(
+            f"{whose} ({type(tokenizer).__name__}) does not say where in a text each token is, "
+            f"which a {kind.name} task needs"
+        )
+    has_pairs = any(example.second for example in examples)
+    is_new_task = not kind.choose_head(model.description.heads)
+    if has_pairs and is_new_task and not separates_pairs(tokenizer):
+        raise UserError(
+            f"{whose} puts nothing between the two texts of a pair. One that has an end-of-text "
+            "token is given a separator, unless the model has a trained head"
+        )
+    encoded = kind.encode(examples, tokenizer, lengths, language)
+    largest, size = encoded.arrays["ids"].max(), model.config.get("vocab_size")
+    if size and largest >= size:
+        raise UserError(f"{whose} gives token {largest}, which the model has no embedding for")
+    return encoded
 
 
 def read_split(

@@ -85,7 +85,7 @@ def experiment_document(stage: Stage) -> dict[str, Any]:
     recipe = stage.recipe
     document = recipe.model_dump(mode="json", include={*ModelSettings.model_fields, "target"})
     # A link, or a hub name with no commit, may lead to other weights later.
-    if Path(recipe.model).is_absolute():
+    if Path(recipe.model).is_absolute() and not recipe.labels:  # with them, it is in the cache
         document["model"] = str(stage.pretrained)
     elif stage.pretrained.parent.name == "snapshots":
         document["model"] = f"{recipe.model.partition('@')[0]}@{stage.pretrained.name}"

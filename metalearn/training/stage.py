@@ -89,6 +89,7 @@ class Stage(StoredRecord):
                 "heads": _distinct([*self.heads, *kept]),
                 "history": [*self.earlier.history, *seen],
                 "lengths": self.recipe.lengths(),
+                "precision": self.recipe.precision,
             }
         )
 

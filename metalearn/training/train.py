@@ -16,11 +16,12 @@ from metalearn.engine.signals import StopRequest
 from metalearn.engine.task_source import Pools, SourceInputs
 from metalearn.engine.world import World
 from metalearn.files import digest, remove
-from metalearn.model.export import export_tokenizer, export_weights, put_weights
+from metalearn.model.export import export_weights, put_weights
 from metalearn.model.heads import output_layer_name
 from metalearn.model.loading import load_model
 from metalearn.model.network import Network, Weights
 from metalearn.model.pretrained import read_description
+from metalearn.model.tokenizer import export_tokenizer
 from metalearn.training.assemble import assemble
 from metalearn.training.provenance import record_start
 from metalearn.training.stage import Stage

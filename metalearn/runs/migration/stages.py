@@ -114,7 +114,7 @@ def _recipe(old: Old) -> Recipe:
     scored = sorted({*old["score"], *filter(None, [old["target"]])})
     unchanged = ("settings", "tasks", "target", "trained_on", "chosen_on")
     return Recipe(
-        **{key: old[key] for key in (*ModelSettings.model_fields, *unchanged)},
+        **{key: old[key] for key in (*ModelSettings.model_fields, *unchanged) if key in old},
         label=old["role"],
         for_target=old["role"] == "finetune",
         parent=old["parent"] and _recipe(old["parent"]),
