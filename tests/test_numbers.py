@@ -109,6 +109,7 @@ def test_any_text_gives_numbers_in_order_and_apart(language, pieces):
         ("es", "2 mil millones y una casa", "2000000000"),
         ("id", "1.500 dan dua puluh satu dan 3,5 juta", "1500 21 3500000"),
         ("es", "70 000 euros, 1 234 567,5 y 2 millones 300 mil", "70000 1234567.5 2300000"),
+        ("hi", "1 500 000 लोग, 3 200", "1500000 3 200"),
         ("de-US", "70 000 und 1.500", "70000 1500"),
         ("de-CH", "1'500.5 und 70’000", "1500.5 70000"),
         ("pt_BR", "70 000 e 1.500,25", "70000 1500.25"),

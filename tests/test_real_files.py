@@ -156,6 +156,11 @@ def test_qa_in_other_layouts(tmp_path, name):
     assert (one.gold, one.notes) == ([(21, "12")], {"id": "a"})
 
 
+def test_an_answer_is_found_across_a_no_break_space(tmp_path):
+    row = ASKED | {"context": "It is 12\u00a0years old.", "answers": ["12 years"]}
+    assert examples_in(write(tmp_path / "a.json", row))[2][0].gold == [(6, "12\u00a0years")]
+
+
 def test_a_printed_array_keeps_its_answers_apart(tmp_path):
     text = f"question\tcontext\tanswers\nq\t{PASSAGE}\t['12' 'green']"
     assert rows_in(write(tmp_path / "a.tsv", text))[1][0][2] == ["12", "green"]
@@ -216,12 +221,22 @@ DROP_LAYOUTS = {
 @pytest.mark.parametrize("name", DROP_LAYOUTS)
 def test_drop_in_other_layouts(tmp_path, name, monkeypatch):
     warnings = []
-    monkeypatch.setattr("metalearn.tasks.drop.reader.log.warning", lambda *x: warnings.append(x))
+    monkeypatch.setattr("metalearn.data.tables.log.warning", lambda *x: warnings.append(x))
     gold = write(tmp_path / name, DROP_LAYOUTS[name])
     answers = ["8", ["green", "mill"], "number"]
     scores = [metalearn.score(gold, [{"id": "a", "prediction": one}]) for one in answers]
     assert [one["official_em"] for one in scores] == [100, 100, 0]
     assert ("cannot tell" in str(warnings)) == name.startswith("hub")
+
+
+@pytest.mark.parametrize(
+    ("cell", "language", "number"),
+    [("1.2E+03", "en", "1200"), ("1,200", "en", "1200"), ("4,5", "de", "4.5"), ("−５", "ja", "-5")],
+)
+def test_a_number_in_a_cell_is_a_number(tmp_path, cell, language, number):
+    text = f"question;passage;answer\nq;p;{cell}\n;;total\n"
+    _, rows = rows_in(write(tmp_path / "a.csv", text), language=language)
+    assert rows == [("q", "p", [{"type": "number", "texts": [number]}])]
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ class Columns:
             if len(cells) < needed or any(cell.strip() for cell in cells[self.width :]):
                 raise UserError(
                     f"{path}, line {row.line}: {len(cells)} columns "
-                    f"where {self.width} were expected"
+                    f"where {self.width} were expected, starting with {cells[0][:30]!r}"
                 )
             yield row.line, {field: cells[place] for field, place in self.positions.items()}
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import logging
 import math
 import re
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from metalearn.data.nested import as_list
 from metalearn.data.schema import Schema, plain_name
 from metalearn.data.text import Lines
 from metalearn.errors import UserError
+
+log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 Placed = Iterator[tuple[str, Record]]
@@ -60,6 +63,7 @@ class TableReader:
         self._schema = schema.renamed(options.columns, path)
         self._options = options
         self._format = file_format(path)
+        self._warned: set[str] = set()
         self._sheets = functools.cache(lambda: workbook.read_sheets(path, options.sheet))
 
     def __iter__(self) -> Placed:
@@ -75,6 +79,16 @@ class TableReader:
 
     def error(self, place: str, cause: str) -> UserError:
         return UserError(f"{self.path}, {place}: {cause}")
+
+    def warn_once(self, place: str, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s, %s: %s", self.path, place, message)
+
+    def without_text(self, place: str) -> str:
+        """Warn of a row with no text at all, like a line of totals. Return why it is skipped."""
+        self.warn_once(place, "a row with no text. Such rows are skipped")
+        return "with no text"
 
     def text(self, place: str, value: Any) -> str:
         if isinstance(value, list | dict | bytes):

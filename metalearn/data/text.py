@@ -63,8 +63,10 @@ class Lines:
         try:
             return json.loads(text.rstrip(), object_pairs_hook=_with_distinct_keys)
         except json.JSONDecodeError as error:
+            rest = error.doc[error.pos :][:30].partition("\n")[0]
             raise UserError(
                 f"{self.path}, line {line + error.lineno - 1}: not valid JSON ({error.msg})"
+                + (f" at {rest!r}" if rest else "")
             ) from None
         except RecursionError:
             raise UserError(

@@ -264,6 +264,8 @@ class Classification(TaskKind):
             example, label = Example(first, second, notes=self._notes(record)), None
             if wanted and plain(record.get("language")) not in wanted:
                 example.skip = "in another language"
+            elif not (with_gold or first or second):
+                example.skip = table.without_text(place)
             elif with_gold:
                 if isinstance(record.get("label"), list | dict):
                     raise table.error(place, "a row must have one label, and this has a list")

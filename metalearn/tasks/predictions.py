@@ -10,7 +10,7 @@ from typing import Any, Self
 from metalearn.config.settings import ReadOptions
 from metalearn.data.nested import answer_cell
 from metalearn.data.schema import Schema
-from metalearn.data.tables import TableReader, file_format
+from metalearn.data.tables import TableReader, file_format, possible_column_names
 from metalearn.data.text import Lines
 from metalearn.errors import UserError
 from metalearn.tasks.base import TaskKind
@@ -44,12 +44,13 @@ class Prediction:
         found = [record[name] for name in names if isinstance(record, dict) and name in record]
         if not found:
             raise UserError(f"{place}: expected an object with a `prediction`")
-        for field in ("row", "id") if kind.labels else ("id", "row"):
-            if record.get(field) not in (None, ""):
-                return cls(place, key_of(field, record[field]), found[0])
-        if "row" in record:
-            raise UserError(f"{place}: its `row` is empty")
-        return cls(place, key_of("row", position), found[0])
+        if record.get("id") not in (None, "") and not (kind.labels and "row" in record):
+            return cls(place, key_of("id", record["id"]), found[0])
+        row = record.get("row", position)
+        try:
+            return cls(place, key_of("row", float(row)), found[0])
+        except TypeError, ValueError, OverflowError:
+            raise UserError(f"{place}: its row, {row!r:.40}, is not a number") from None
 
 
 def key_of(field: str, value: Any) -> Key:
@@ -101,6 +102,8 @@ def _is_answer_map(value: Any) -> bool:
 
 
 def _table_records(path: Path, kind: TaskKind) -> Iterator[tuple[str, Any]]:
+    if not any(map(_SCHEMA.has_required, possible_column_names(path, ReadOptions()))):
+        raise UserError(f"{path}: expected JSON records, or a table with a `prediction` column")
     table = TableReader(path, _SCHEMA, ReadOptions())
     for place, record in table:
         cell = record["prediction"]

@@ -1,8 +1,8 @@
 """Questions from DROP's official JSON, or from rows with a question, a passage and an answer."""
 
-import logging
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -13,13 +13,12 @@ from metalearn.data.schema import Schema
 from metalearn.data.tables import Record, TableReader
 from metalearn.data.text import composed
 from metalearn.errors import UserError
-from metalearn.tasks.numbers import asked_unit
+from metalearn.tasks.numbers import asked_unit, find_numbers, plain
 from metalearn.tasks.qa.reader import PASSAGE_NAMES, QUESTION_NAMES
-
-log = logging.getLogger(__name__)
 
 ANSWER_TYPES = ("number", "span", "spans", "date")
 PLAIN_NUMBER = re.compile(r"-?([0-9]{1,24}\.?|[0-9]{0,24}\.[0-9]{1,24})")
+_EXPONENT = re.compile(r"-?\d(\.\d{1,16})?[eE][+-]?[01]?\d")
 _FLATTENED = (
     "answers_spans cannot tell alternative answers from one answer of several spans, so both "
     "readings count as right. For official scores, use DROP's own JSON"
@@ -87,7 +86,6 @@ def read_questions(
     """Yield examples whose gold is a list of accepted answers. One with none is marked to skip."""
     table = TableReader(path, _SCHEMA if with_gold else _SCHEMA.requiring(_FIELDS[:2]), options)
     places: dict[str, int] = {}
-    has_warned = False
     for place, record in table:
         question = composed(table.text(place, record.get("question")).strip())
         passage = composed(table.text(place, record.get("passage")))
@@ -101,18 +99,19 @@ def read_questions(
             record.get("place") or places.setdefault(passage, len(places) + 1)
         ):
             example.skip = f"outside passages {options.passages}"
+        elif record.get("question") == record.get("passage") == "":
+            example.skip = table.without_text(place)
         elif with_gold:
             try:
-                answers = _answers(record, passage)
+                answers = _answers(record, passage, language)
             except ValueError as error:
                 raise table.error(place, str(error)) from None
             except AttributeError, TypeError:
                 raise table.error(
                     place, "an answer must have a number, a list of spans or a date"
                 ) from None
-            if "answer" not in record and "flattened" in record and not has_warned:
-                has_warned = True
-                log.warning("%s: %s", path, _FLATTENED)
+            if "answer" not in record and "flattened" in record:
+                table.warn_once(place, _FLATTENED)
             example.gold = [answer for answer in answers if answer and answer["texts"][0].strip()]
             if (unit := asked_unit(question, language)) > 1:
                 example.gold = [answer | {"unit": unit} for answer in example.gold]
@@ -120,7 +119,7 @@ def read_questions(
         yield example
 
 
-def _answers(record: Record, passage: str) -> list[Answer | None]:
+def _answers(record: Record, passage: str, language: str | None) -> list[Answer | None]:
     """A row's accepted answers, its main one first."""
 
     def value(field: str) -> Any:
@@ -128,6 +127,8 @@ def _answers(record: Record, passage: str) -> list[Answer | None]:
 
     if "answer" in record:
         main = value("answer")
+        if isinstance(main, str):
+            main = _as_plain_number(main.strip(), passage, language) or main
         is_several = isinstance(main, list) and all(isinstance(one, dict) for one in main)
         answers = list(map(_answer, main if is_several else [main]))
     elif "flattened" in record:
@@ -135,6 +136,16 @@ def _answers(record: Record, passage: str) -> list[Answer | None]:
     else:
         answers = list(map(_answer, _each(value("answers"))))
     return answers + list(map(_answer, _each(value("others") or [])))
+
+
+def _as_plain_number(cell: str, passage: str, language: str | None) -> str | None:
+    """Return a cell like `1,234` or `1.2E+05` as DROP writes numbers. None for any other."""
+    if _EXPONENT.fullmatch(cell) and cell not in passage:
+        return plain(Decimal(cell))
+    match find_numbers(cell, language, False):
+        case [one] if (one.start, one.end, one.scaled) == (0, len(cell), False):
+            return None if PLAIN_NUMBER.fullmatch(cell) else plain(one.value)
+    return None
 
 
 def _each(answers: Any) -> list[Any]:

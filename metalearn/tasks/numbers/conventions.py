@@ -50,6 +50,9 @@ def conventions(code: str | None) -> Conventions:
     # Wherever the decimal mark is a comma, a plain space groups digits too.
     spaces = _SPACES + (" " if point == "," or group.isspace() else "") + group.strip(".,")
     whole = rf"\d{{1,3}}(?:[{spaces}]\d{{3}})+(?!\d)|\d+"
+    # A group like 000 is no number of its own. DROP's own metric splits English at every space.
+    if " " not in spaces and language != "en":
+        whole = r"\d{1,3}(?: \d{3})* 0\d\d(?: \d{3})*(?!\d)|" + whole
     if point == ".":
         whole += r"|(?<![\w.])\.\d+"
     before, after = any_of(scales.before), any_of(scales.after)

@@ -63,8 +63,7 @@ class ScaleWords:
     def value(self, word: str | None) -> int:
         if not word:
             return 1
-        plain = " ".join(word.replace("İ", "i").casefold().split())
-        return self.after.get(plain) or self.before.get(plain, 1)
+        return self.after.get(_folded(word)) or self.before.get(_folded(word), 1)
 
 
 def scale_words(locale: Locale) -> ScaleWords:
@@ -80,8 +79,13 @@ def scale_words(locale: Locale) -> ScaleWords:
                 for words, shape in ((after, rf"0\s?{_WORD}"), (before, rf"{_WORD}\s0")):
                     found = re.fullmatch(shape, text)
                     if found and len(found[1]) >= shortest:
-                        words[" ".join(found[1].casefold().split())] = int(size)
+                        words[_folded(found[1])] = int(size)
     large = {word: size for word, size in after.items() if size >= 10**4}
     for factor, times in _FACTORS.get(locale.language, {}).items():
         after |= {factor + word: times * size for word, size in large.items()}
     return ScaleWords(after, before, _EXCEPTIONS.get(locale.language, ""))
+
+
+def _folded(word: str) -> str:
+    """A pattern that ignores case takes Turkish's dotted and dotless i for the same letter."""
+    return " ".join(re.sub("[İı]", "i", word).casefold().split())

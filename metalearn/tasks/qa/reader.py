@@ -47,7 +47,9 @@ def read_questions(path: Path, options: ReadOptions, with_gold: bool) -> Iterato
         passage = composed(table.text(place, record.get("passage")))
         name = table.text(place, record.get("id"))
         example = Example(question, passage, notes={"id": name} if name else None)
-        if with_gold:
+        if not (question or passage.strip()):
+            example.skip = table.without_text(place)
+        elif with_gold:
             try:
                 stated = _stated_answers(record, passage)
             except ValueError as error:
@@ -98,8 +100,10 @@ def _located(answer: Answer, passage: str) -> Answer:
     Offsets drift when a passage is saved again in another form.
     """
     stated, text = answer
-    if text not in passage and unicodedata.normalize("NFC", text) in passage:
-        text = unicodedata.normalize("NFC", text)
+    if text not in passage:  # it may differ only in its kind of space, or in the order of marks
+        words = map(re.escape, unicodedata.normalize("NFC", text).split())
+        alike = re.search(r"\s+".join(words), passage)
+        text = alike[0] if alike else text
     starts = [match.start() for match in re.finditer(f"(?={re.escape(text)})", passage)]
     if stated is None or stated < 0:
         whole = re.search(rf"(?<!\w)(?<!\d[.,]){re.escape(text)}(?!\w|[.,]\d)", passage)
