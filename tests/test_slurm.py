@@ -231,7 +231,7 @@ def test_two_nodes_of_groups_and_shards_requeue_through_an_outage_to_the_same_we
     runs = [run_and_wait("requeued", "wandb.mode=offline")]
     wait_for(lambda: len(site.ranks()) == 4, pause=0.5)
     assert "NumNodes=2" in slurm("scontrol", "show", "job", site.stages()[0]["job"])
-    controller("stop")
+    controller("pause")
     try:
         (site.folder / "late" / "go").touch()
         runs.append(run_and_wait("calm", f"out={site.folder / 'calm'}"))
@@ -241,7 +241,7 @@ def test_two_nodes_of_groups_and_shards_requeue_through_an_outage_to_the_same_we
             rank.send_signal(signal.SIGUSR2)
         wait_for(outage_was_met_by_all, seconds=90, pause=0.5)
     finally:
-        controller("start")
+        controller("resume")
     (stage,), (calm,) = (json.loads(run.communicate()[0])["stages"] for run in runs)
     site.drain()
     assert site.states() == ["done"] and (site.folder / "late" / "ran").exists()

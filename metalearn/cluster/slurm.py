@@ -148,7 +148,7 @@ class Slurm:
                     return [SlurmJob(job.job_id, folder) for job in executor.submit_array(tasks)]
             except FailedJobError as error:
                 unanswered.append(folder)
-                raise scheduler.failure(f"sbatch refused the job: {error}") from None
+                raise scheduler.failure(f"sbatch did not take the job: {error}") from None
 
         jobs = scheduler.outwait(try_once)
         # An sbatch that got no answer may have been accepted. Its job can do no work, as submitit
