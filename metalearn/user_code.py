@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import importlib.metadata
 import importlib.util
 import inspect
 import symtable
@@ -40,9 +41,10 @@ def code_parts(cls: type) -> tuple[CodePart, ...]:
     to_read: list[tuple[ModuleType, tuple[str, ...]]] = []
     if cls.__module__.startswith("metalearn."):
         return ()
+    home = importlib.import_module(cls.__module__)
     for base in cls.__mro__:
-        if _is_users(base.__module__.partition(".")[0], sys.modules[cls.__module__]):
-            if _file_of(module := sys.modules[base.__module__]):
+        if _is_users(base.__module__.partition(".")[0], home):
+            if _file_of(module := importlib.import_module(base.__module__)):
                 to_read.append((module, (base.__qualname__.partition(".")[0],)))
             else:
                 parts[base.__name__] = CodePart(path=None, digest=digest(_compiled(base)))
@@ -72,6 +74,8 @@ def _is_users(package: str, user: ModuleType) -> bool:
         return False
     if package in ("__main__", user.__name__.partition(".")[0]):
         return True
+    if any(importlib.metadata.distributions(name=package)):  # even if installed from a checkout
+        return False
     spec = importlib.util.find_spec(package)
     places = [spec.origin or "", *(spec.submodule_search_locations or [])] if spec else []
     return any(places) and not any("-packages/" in place for place in places)

@@ -135,6 +135,7 @@ def test_a_figure_never_belongs_to_other_weights(base, monkeypatch):
     before = metalearn.run(settings)
     shutil.rmtree(Path(before["stages"][0]["dir"], "model"))
     assert all(one["reused"] for one in metalearn.run(settings)["evaluations"])
+    shutil.rmtree(Path(before["stages"][0]["dir"], "model"))  # that run restored it
     monkeypatch.setattr(Supervised, "lr", lambda *_: 0.05)  # as if it ran on other hardware
     after = metalearn.run(settings, {"evaluate.draws": 3})
     (stage,) = after["stages"]

@@ -20,6 +20,7 @@ from metalearn import files
 from metalearn.cli import app
 from metalearn.cluster.local import LocalRunner
 from metalearn.engine.loop import Loop
+from metalearn.runs.folders import StageFolder
 from metalearn.runs.migration import migrate
 from tests.helpers import cli_json, json_lines, metrics, starts
 from tests.tiny import SAMPLE
@@ -175,3 +176,27 @@ def test_the_upgrade_of_a_checkpoint_may_be_killed_too(out, number):
         metalearn.run("half-done.yaml")
     assert list(out.glob("*.partial/format-1-checkpoints"))
     assert starts(metalearn.run("half-done.yaml")["stages"][0])[1]["step"] == 4
+
+
+def test_its_grids_gain_stale_marks_and_lose_credentials(out, tmp_path, command):
+    path = out / "grids/drop/grid.json"
+    record = json.loads(path.read_bytes())
+    (cell,) = record["cells"]
+    cell["labels"] = {"data": "https://me:hunter2@host/a.json"}
+    path.write_text(json.dumps(record))
+    path = out / cell["stages"][0] / "provenance.json"
+    provenance = json.loads(path.read_bytes())
+    (file,) = next(one["train"] for one in provenance["files"].values() if "train" in one)
+    file["path"] = file["source"] = str(shutil.copy(SAMPLE / "en.dev.tsv", tmp_path))
+    path.write_text(json.dumps(provenance))
+    stale = command("status", "drop")["stale"]
+    assert stale == {"data=https://REDACTED@host/a.json": [file["path"]]}
+
+
+def test_its_children_are_outdated_once_their_deleted_parent_is_trained_again(out):
+    settings = json.loads(Path("nli.yaml").read_text())
+    del settings["axes"], settings["keep_models"]
+    settings |= {"target": "nli-fa", "wandb": {"mode": "disabled"}}
+    child = StageFolder.find(metalearn.run(settings)["stages"][1]["dir"])
+    metalearn.run(settings, {"finetune.steps": 0})
+    assert child.is_outdated

@@ -14,7 +14,9 @@ from metalearn.engine.loop import Loop
 from metalearn.errors import UserError
 from metalearn.methods.supervised import Supervised
 from metalearn.runs.folders import StageFolder
+from metalearn.runs.locks import Lock
 from metalearn.runs.manifest import Manifest
+from metalearn.tracking.follow import MetricsReader
 from tests import local_jobs
 from tests.helpers import assert_same_weights, starts, weights, write_config
 from tests.tiny import SAMPLE
@@ -85,6 +87,15 @@ def test_a_checkpoint_from_the_parents_old_weights_is_not_resumed(chain, monkeyp
     shutil.rmtree(*Path(chain["out"]).glob("train-*"))
     train_to_other_weights(monkeypatch)
     assert [start["step"] for start in starts(metalearn.run(settings)["stages"][1])] == [0]
+
+
+def test_wandb_is_not_sent_the_old_steps_of_a_stage_that_is_being_trained_again(chain):
+    folder = StageFolder.find(metalearn.run(chain, {"finetune": None})["stages"][0]["dir"])
+    shutil.rmtree(folder.model)
+    lock = Lock(folder.lock)
+    assert lock.try_to_take() and not list(MetricsReader(folder).new_records())
+    lock.release()
+    assert list(MetricsReader(folder).new_records())
 
 
 def test_files_with_one_stem_have_a_record_each(chain, tmp_path, command):

@@ -32,6 +32,13 @@ def test_a_dev_set_that_is_trained_on_is_refused(base, tmp_path, case):
     assert not Path(base["out"]).exists()
 
 
+def test_a_small_training_set_inside_a_large_dev_set_is_refused(base, tmp_path):
+    task = {"train": write_rows(tmp_path / "a.jsonl", sample_rows("nli-fa", "dev")[:12])}
+    task["dev"] = SAMPLE / "fa.dev.tsv"
+    with pytest.raises(UserError, match="12 of nli-fa's 90 dev rows are also training rows"):
+        names(base | {"tasks": {"nli-fa": task}, "finetune": {}})
+
+
 def test_a_few_shared_dev_rows_are_counted(base, tmp_path, caplog):
     rows = sample_rows("nli-fa", "dev")
     task = {"train": write_rows(tmp_path / "a.jsonl", rows[:50])}

@@ -1,5 +1,6 @@
 """Turning a source into a file on disk, and downloading it again only when it has changed."""
 
+import functools
 import logging
 import re
 import zipfile
@@ -61,7 +62,7 @@ def as_served(download: Path, cache: Path) -> Served:
     """Describe a URL's download."""
     marked = download.with_name(_VERSION_FILE)
     version = marked.read_text(encoding="utf-8") if exists(marked) else ""
-    return Served(sha256=file_digest(download, cache), version=version or None)
+    return Served(sha256=_checksum(download, cache), version=version or None)
 
 
 def refresh(source: Source, runtime: Runtime, download: bool = True) -> None:
@@ -114,12 +115,23 @@ def without_credentials(task: Task, runtime: Runtime | None = None) -> Task:
             return source
         sha256 = source.sha256
         if runtime and not sha256 and (path := downloaded(source, runtime)):
-            sha256 = file_digest(path, runtime.cache)
+            sha256 = _checksum(path, runtime.cache)
         return source.model_copy(update={"url": address(source), "sha256": sha256})
 
     return task.model_copy(
         update={split: list(map(stored, getattr(task, split))) for split in SPLITS}
     )
+
+
+def _checksum(download: Path, cache: Path) -> str:
+    """Every stage of a grid asks for this, so it is remembered until the file is replaced."""
+    status = download.stat()
+    return _checksum_of_version(download, cache, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@functools.cache
+def _checksum_of_version(download: Path, cache: Path, *_version: int) -> str:
+    return file_digest(download, cache)
 
 
 def _stand_in(source: Source, runtime: Runtime) -> Path | None:
@@ -140,7 +152,7 @@ def _place_in_cache(source: Source, cache: Path) -> Path:
     if source.sha256 and not exists(path):
         # The same file may have come with other credentials, or before it had a checksum.
         for other in (folder / name for folder in matching(cache / "downloads")):
-            if is_file(other) and file_digest(other, cache) == source.sha256.lower():
+            if is_file(other) and _checksum(other, cache) == source.sha256.lower():
                 return other
     return path
 

@@ -38,7 +38,8 @@ class SupportDraws:
             if len(pool) < shots:
                 raise UserError(
                     f"evaluate.shots has {shots}, "
-                    f"but {self._data.name} has {len(pool)} training rows of {label}"
+                    f"but {self._data.name} has {len(pool)} training rows of {label} "
+                    "that are not also in dev or test"
                 )
 
     def rows(self, shots: int, draw: int) -> list[int]:

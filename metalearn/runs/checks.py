@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from metalearn.data.examples import reasons_text
 from metalearn.data.holdout import rows_also_in
 from metalearn.errors import UserError
@@ -63,7 +65,8 @@ def check_dev_is_unseen(chain: Sequence[Stage], warn: Warn) -> None:
     """Refuse to choose the last stage's model on rows that it or an earlier stage trains on.
 
     Whole files are compared, whatever `max_rows` takes of them. Public data sets repeat a few rows
-    across their splits, so a dev set is refused only if most of it is training data.
+    across their splits, so a dev set is refused only if most of it is training data, or if it
+    holds a whole training set.
     """
     trained = [task for stage in chain for task in stage.data.values()]
     stores = [open_store(task.splits["train"].store) for task in trained]
@@ -72,7 +75,7 @@ def check_dev_is_unseen(chain: Sequence[Stage], warn: Warn) -> None:
         dev = open_store(task.splits["dev"].store)
         if not (seen := rows_also_in(dev, stores)):
             continue
-        total = len(set(dev.rows.tolist()))
+        total = len(np.unique(dev.rows))
         holders = dict.fromkeys(
             _files(other, "train")
             for other, store in zip(trained, stores, strict=True)
@@ -82,7 +85,12 @@ def check_dev_is_unseen(chain: Sequence[Stage], warn: Warn) -> None:
             f"{_files(task, 'dev')}: {seen:,} of {name}'s {total:,} dev rows are also training "
             f"rows, in {', '.join(holders)}"
         )
-        if 2 * seen > total:
+        holds_one = any(
+            rows_also_in(one, [dev]) == len(np.unique(one.rows))
+            for one in stores
+            if len(one) <= len(dev)
+        )
+        if 2 * seen > total or holds_one:
             raise UserError(
                 f"{problem}. The dev score would reward memorising them. "
                 "Give dev rows of its own, or leave `dev` out"

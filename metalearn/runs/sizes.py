@@ -23,6 +23,7 @@ _NOT_ENCODER = re.compile(
     r"(^|\.)(pooler\.|position_ids$)|^(lm_|mask_|vocab_|discriminator_|generator_)"
     r"|^(cls|head|classifier|pre_classifier|qa_outputs|reasoning)\.|^decoder\.(weight|bias)"
 )
+_WORD_TABLE = re.compile(r"((word|tok)_embeddings?|embed_tokens|wte)\.weight$")
 # Typical sizes, in bytes.
 _TENSOR_HEADER, _MODEL_RECORDS, _STAGE_RECORDS, _EVALUATION_RECORDS = 110, 4_000, 25_000, 2_000
 _STEP, _LABEL_ROW, _PROBABILITY, _ANSWER_ROW = 170, 66, 25, 150
@@ -50,8 +51,8 @@ class Encoder:
             except SafetensorError as error:
                 raise UserError(f"cannot read the weights in {path} ({error})") from None
         kept = [shape for name, shape in shapes.items() if not _NOT_ENCODER.search(name)]
-        tables = [shapes[name] for name in shapes if re.search(r"(word|tok)_emb|_tokens|wte", name)]
-        tokens, width = tables[0] if tables else (0, 0)
+        tables = [shapes[name] for name in shapes if _WORD_TABLE.search(name)]
+        tokens, width = tables[0][:2] if tables else (0, 0)
         tokenizer_bytes = sum(path.stat().st_size for path in tokenizer_files(folder))
         return cls(sum(map(math.prod, kept)), len(kept), tokens, width, tokenizer_bytes)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from metalearn.credentials import redact
 from metalearn.files import read_versioned
 from metalearn.paths import exists, matching
 from metalearn.runs.inputs import FileInput, by_key
@@ -27,7 +28,11 @@ def migrate_grid(path: Path, record: dict[str, Any]) -> None:
         own = by_key(one for name in cell["stages"] for one in _files(out, name, record["parents"]))
         inputs |= own
         changes = {"models": cell["stages"], "evaluations": evaluations, "facts": facts}
-        changes["inputs"] = list(own)
+        changes |= {
+            "inputs": list(own),
+            "labels": {axis: redact(label) for axis, label in cell["labels"].items()},
+            "baseline": cell.get("baseline") and redact(cell["baseline"]),
+        }
         cells.append(CellRecord.model_validate(cell | changes))
     added = {
         "out": out,
