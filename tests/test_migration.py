@@ -186,7 +186,7 @@ def test_its_grids_gain_stale_marks_and_lose_credentials(out, tmp_path, command)
     path.write_text(json.dumps(record))
     path = out / cell["stages"][0] / "provenance.json"
     provenance = json.loads(path.read_bytes())
-    (file,) = next(one["train"] for one in provenance["files"].values() if "train" in one)
+    file = next(one["train"][0] for one in provenance["files"].values() if "train" in one)
     file["path"] = file["source"] = str(shutil.copy(SAMPLE / "en.dev.tsv", tmp_path))
     path.write_text(json.dumps(provenance))
     stale = command("status", "drop")["stale"]

@@ -42,7 +42,7 @@ class Encoder:
 
     @classmethod
     def read(cls, folder: Path) -> Encoder:
-        shapes = {}
+        shapes: dict[str, list[int]] = {}
         for path in weight_files(folder):
             try:
                 with safe_open(path, "np") as file:

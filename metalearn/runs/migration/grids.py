@@ -9,7 +9,7 @@ from typing import Any
 from metalearn.credentials import redact
 from metalearn.files import read_versioned
 from metalearn.paths import exists, matching
-from metalearn.runs.inputs import FileInput, by_key
+from metalearn.runs.inputs import FileInput, Input, by_key
 from metalearn.runs.manifest import CellRecord, Manifest
 from metalearn.runs.migration.names import INDEX, EarlierStage
 
@@ -19,7 +19,7 @@ def migrate_grid(path: Path, record: dict[str, Any]) -> None:
     out, launched = path.parents[2], path.stat()
     earlier = map(EarlierStage.read, matching(out / INDEX, "*/[!.]*"))
     by_stage = {one.name: one.evaluations for one in earlier if one.name in record["parents"]}
-    cells, inputs = [], {}
+    cells, inputs = [], dict[str, Input]()
     for cell in record["cells"]:
         facts = cell["facts"] | {"task_source": "DReCa" if cell["facts"].get("dreca") else None}
         evaluations = next(
