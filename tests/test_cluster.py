@@ -65,3 +65,9 @@ def test_stopping_one_trial_of_a_sweep_spares_the_parent_that_another_waits_for(
 )
 def test_an_outage_is_waited_out_and_a_refusal_is_not(message, is_outage):
     assert isinstance(scheduler.failure(message), scheduler.Unanswered) == is_outage
+
+
+def test_a_command_that_a_signal_cut_short_is_asked_again(tmp_path):
+    script = 'test -e "$0" || { touch "$0"; kill $$; }; printf answer'
+    asked = str(tmp_path / "asked")
+    assert scheduler.outwait(lambda: scheduler.command("sh", "-c", script, asked)) == "answer"

@@ -79,6 +79,8 @@ def command(*arguments: str, input: str | None = None) -> str:
         ) from None
     except subprocess.TimeoutExpired:
         raise Unanswered(f"{arguments[0]} gave no answer in two minutes") from None
+    if done.returncode < 0:  # SLURM signals every process of a job that it is ending
+        raise Unanswered(f"{arguments[0]} was stopped by a signal")
     if done.returncode:
         raise failure(f"{arguments[0]} failed: {done.stderr}")
     return done.stdout
