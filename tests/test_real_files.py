@@ -300,6 +300,7 @@ def test_a_drop_number_is_scored_by_its_value(tmp_path, language, answer):
         ("text,label\na,yes\nb,no\n", [{"prediction": "yes."}], "line 1: unknown label 'yes.'"),
         ("text,label\na,yes\n", [{"id": "a", "prediction": "yes"}], "no row for, like id a"),
         ("text,label\na,yes\nb,#N/A\n", [], "line 3: the label is a spreadsheet's error"),
+        ("question,passage,answer\nq,p,#DIV/0!\n", [], "line 2: the answer is a spreadsheet's"),
     ],
 )
 def test_score_refuses_what_would_be_wrong_in_silence(tmp_path, rows, predictions, message):

@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from metalearn.data.workbook import DateCell
+from metalearn.data.workbook import SPREADSHEET_ERRORS, DateCell
 
 # In what pandas writes of a list or object: a quoted text, or NumPy's wrapping of an array.
 _PRINTED = re.compile(
@@ -32,6 +32,8 @@ def answer_cell(cell: Any, passage: str) -> Any:
     if isinstance(cell, DateCell):
         raise ValueError(f"the answer is stored as the date {cell}. Format its column as text")
     text = cell.strip()
+    if text in SPREADSHEET_ERRORS:
+        raise ValueError(f"the answer is a spreadsheet's error, {text}")
     if not re.match(r"""\[\s*[\[\]{('"\d-]|\{\s*['"}]""", text):
         return cell
     try:

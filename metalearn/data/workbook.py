@@ -15,6 +15,8 @@ from metalearn.data.schema import Schema
 from metalearn.errors import UserError, suggestion
 
 SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+SPREADSHEET_ERRORS = ("#N/A", "#VALUE!", "#REF!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!")
+"""What a failed formula leaves in a table that is saved as text."""
 
 
 class DateCell(str):

@@ -20,6 +20,7 @@ from metalearn.data.schema import Schema
 from metalearn.data.store import Encoded, TokenStore
 from metalearn.data.tables import Record, TableReader
 from metalearn.data.text import composed
+from metalearn.data.workbook import SPREADSHEET_ERRORS
 from metalearn.errors import UserError, suggestion
 from metalearn.tasks.base import Files, TaskKind
 
@@ -46,7 +47,6 @@ SECOND_OF_A_PAIR = [
     "question2",
 ]
 LABEL_COLUMNS = ["gold_label", "label", "gold", "labels", "entailment_label", "entailment_judgment"]
-_SPREADSHEET_ERRORS = ("#N/A", "#VALUE!", "#REF!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!")
 _MOST_LABELS = 10_000
 _STRAY_MARKS = ".,;:"
 
@@ -271,7 +271,7 @@ class Classification(TaskKind):
                     raise table.error(place, "a row must have one label, and this has a list")
                 label = _as_written(record.get("label"))
                 label = declared.get(plain(label), label)
-                if label in _SPREADSHEET_ERRORS:
+                if label in SPREADSHEET_ERRORS:
                     raise table.error(place, f"the label is a spreadsheet's error, {label}")
                 if plain(label) in self.no_gold and plain(label) not in self._numbers:
                     label = None

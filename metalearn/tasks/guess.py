@@ -29,8 +29,8 @@ def kind_of_file(path: Path, task: Task) -> str:
     try:
         examples = Classification().read(path, task, task.language, with_gold=False)
         has_pairs = any(one.second for one in itertools.islice(examples, _ROWS_TO_LOOK_AT))
-        names = Classification().label_names([(path, task)], task.language)
-        labels = set(map(plain, itertools.islice(names, _ROWS_TO_LOOK_AT)))
+        stated = Classification().label_names([(path, task)], task.language)
+        labels = set(map(plain, itertools.islice(stated, _ROWS_TO_LOOK_AT)))
     except UserError:  # the likelier kind's reader then says what is wrong
         return "nli" if has_pairs else "classification"
     # Pairs with integers are most often NLI whose labels have yet to be named.

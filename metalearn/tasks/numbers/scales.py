@@ -71,7 +71,8 @@ def scale_words(locale: Locale) -> ScaleWords:
 
     The shortest abbreviations, like `0 M`, are too ambiguous and are left out.
     """
-    after, before = dict(_NOT_IN_CLDR.get(locale.language, {})), {}
+    after = dict(_NOT_IN_CLDR.get(locale.language, {}))
+    before: dict[str, int] = {}
     for form, shortest in (("long", 1), ("short", 3)):
         for patterns in locale.compact_decimal_formats[form].values():
             for size, pattern in patterns.items():
