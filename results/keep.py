@@ -15,12 +15,15 @@ def keep(launched: Path, results: Path) -> None:
     manifest, kept = Manifest.load(launched.parent.parent, launched.name), results / launched.name
     remove(kept)
     kept.mkdir()
-    for table in ("results.md", "results.csv", "report.md", "grid.json"):
+    for table in ("results.md", "results.csv", "report.md"):
         shutil.copyfile(launched / table, kept / table)
+    cells = [cell.model_copy(update={"inputs": []}) for cell in manifest.cells]
+    without_paths = {"cells": cells, "inputs": {}, "addresses": [], "starting_models": []}
+    manifest.model_copy(update=without_paths).write(kept / "grid.json")
     if exists(launched / "evaluations.csv"):
         shutil.copyfile(launched / "evaluations.csv", kept / "evaluations.csv")
     for name in manifest.parents:
-        if (stage := StageFolder(manifest.out, name)).done:
+        if (stage := StageFolder(manifest.out, name)).is_current:
             shutil.copyfile(stage.path / "result.json", kept / f"{name}.json")
         if exists(stage.path / "analysis.json"):
             shutil.copyfile(stage.path / "analysis.json", kept / f"{name}.analysis.json")

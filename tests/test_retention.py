@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import metalearn
+from metalearn import api
 from metalearn.cluster.gather import gather
 from metalearn.engine.loop import Loop
 from metalearn.errors import UserError
@@ -68,7 +69,14 @@ def test_a_parent_with_the_same_weights_keeps_its_children(chain, monkeypatch):
     trained, run = [], Loop.run
     monkeypatch.setattr(Loop, "run", lambda *given: (trained.append(1), run(*given))[1])
     more = {"rows": [{"name": "old"}, {"name": "new", "settings": {"finetune.lr": 1e-2}}]}
-    assert metalearn.grid(chain | more, {"keep_models": "none"})["to_run"] == len(trained) == 2
+    more["keep_models"] = "none"
+    planned = api.launch(chain | more, {}, "site", (), None, dry_run=True)
+    # On SLURM, the old child's job waits for the parent too, in case its weights change.
+    assert [(len(one.jobs), one.parent) for one in planned._arrays()] == [
+        (1, None),
+        (2, planned.to_run[0]),
+    ]
+    assert metalearn.grid(chain | more)["to_run"] == len(trained) == 2
 
 
 def test_a_checkpoint_from_the_parents_old_weights_is_not_resumed(chain, monkeypatch):
