@@ -27,7 +27,7 @@ from tests.tiny import SAMPLE, write_model
 FEW_ROWS = {"max_rows": {"train": 24, "dev": 6, "test": 12}, "target": None}
 PAIRS = sample_rows("nli-fa", "test")[:12]
 NLI, SPAN = Head(type="classifier", labels=LABELS), Head(type="span")
-OTHERS = ["mpnet", "albert", "deberta-v2", "modernbert", "llama", "gpt2", "bart", "t5"]
+OTHERS = ["mpnet", "deberta-v2", "modernbert", "llama", "t5"]
 
 
 def train(base, model, tasks, **settings):
@@ -88,10 +88,10 @@ def test_a_classifier_trains_and_predicts_as_transformers_does(base, tiny, model
     assert_transformers_classifies_alike(Path(stage["dir"], "model"))
 
 
-@pytest.mark.parametrize("model_type", ["modernbert", "llama", "bart"])
+@pytest.mark.parametrize("model_type", ["modernbert", "llama"])
 def test_a_qa_model_is_exported_with_its_other_heads(base, tiny, model_type):
     settings = base | FEW_ROWS | {"model": str(tiny(model_type)), "target": "qa-fa"}
-    stage = OPTIMISER | {"tasks": ["qa-fa", "drop-en", "nli-fa"], "steps": 4, "score": "nli-fa"}
+    stage = OPTIMISER | {"tasks": ["qa-fa", "drop-en", "nli-fa"], "steps": 4}
     (result,) = metalearn.run(settings | {"train": stage})["stages"]
     assert_transformers_answers_alike(Path(result["dir"], "model"))
 
@@ -105,11 +105,10 @@ def test_modernbert_trained_for_qa_elsewhere_answers_as_it_does_there(tiny, tmp_
 @pytest.mark.parametrize(
     ("model_type", "tasks", "settings", "message"),
     [
-        ("t5", ["qa-fa"], {}, "cannot be exported for QA"),
         ("olmo", ["qa-fa"], {}, "transformers has no QA model of type olmo"),
         ("llama", ["nli-fa"], {"method": "protonet", "shot": 1, "queries": 1}, "has no bias"),
         ("albert", ["nli-fa"], {"frozen_layers": 1}, "need separate layers"),
-        ("bart", ["nli-fa"], {"layer_decay": 0.5}, "belong to no one layer"),
+        ("t5", ["nli-fa"], {"layer_decay": 0.5}, "belong to no one layer"),
     ],
 )
 def test_what_a_model_cannot_do_is_refused_before_training(

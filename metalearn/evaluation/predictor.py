@@ -168,7 +168,7 @@ def _as_trained(model: Pretrained) -> ModelDescription:
 def _longest(model: Pretrained, kind: TaskKind) -> Lengths:
     stated = load_tokenizer(model.folder).model_max_length
     longest = min(stated, model.max_length or _USUAL_LENGTH)
-    return Lengths.model_validate(dict.fromkeys(["max_length", kind.length_setting], longest))
+    return Lengths.model_validate({kind.length_setting: longest})
 
 
 def _kind_and_language(model: Pretrained, task: str | None) -> tuple[TaskKind, str | None]:

@@ -152,6 +152,9 @@ def read_description(folder: Path) -> ModelDescription:
     heads, labels, modules = [], classifier_labels(folder), _top_modules(folder)
     if len(labels) > 1 and _are_named(labels):
         heads.append(Head(type="classifier", labels=labels))
+    if config["model_type"] == "modernbert":
+        # Version 0.1.0 trained this layer without the hidden layer that transformers puts under it.
+        modules.discard(HEAD_MODULES["span"])
     if "classifier" in modules and answers_questions(config):
         modules.add(HEAD_MODULES["span"])
     heads += [Head(type=head) for head, module in HEAD_MODULES.items() if module in modules]
