@@ -30,7 +30,7 @@ class MamlSettings(QuerySettings):
     """What `method: maml` takes."""
 
     lr: PositiveFloat | None = None
-    """The outer rate. The default is 1.5 times that of the other methods, for its larger batches."""
+    """The outer rate. Its batches are large, so the default is 1.5 times the usual one."""
     queue: PositiveInt = 2
     """Tasks in an outer step, whatever the number of ranks."""
     inner_steps: PositiveInt = 1
