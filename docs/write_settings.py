@@ -30,6 +30,7 @@ def rows(model, prefix="", inherited=None):
             inherited
             and name in inherited.model_fields
             and field.default == inherited.model_fields[name].default
+            and field.description == inherited.model_fields[name].description
         ):
             continue
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
@@ -40,6 +41,11 @@ def rows(model, prefix="", inherited=None):
         )
         default = json.dumps(field.default, default=str).strip('"') if shown else ""
         yield f"| `{prefix}{name}` | {default} | {' '.join(field.description.split())} |"
+
+
+def shared(method):
+    """The settings that an earlier section has described."""
+    return EpisodicSettings if issubclass(method, EpisodicSettings) else StageSettings
 
 
 def page():
@@ -53,7 +59,7 @@ def page():
         "Every episodic method": rows(EpisodicSettings, inherited=StageSettings),
         "DReCa": rows(DrecaSettings, "dreca."),
         **{
-            f"Method `{name}`": rows(method, inherited=method.__base__)
+            f"Method `{name}`": rows(method, inherited=shared(method))
             for name, method in methods.items()
         },
         "Grid": rows(GridSettings),

@@ -93,9 +93,12 @@ class MetaObjective:
                 self.start(self.theta if first_order else theta, support), support
             )
             start = self.start(theta, support)
-            losses.append(
-                self.run({name: start[name] + move[name] for name in start}, queries)[0].item()
-            )
+            adapted = {name: start[name] + move[name] for name in start}
+            loss, hidden, labels = self.run(adapted, queries)
+            if self.layer:
+                head = theta[f"{self.layer}.weight"], theta[f"{self.layer}.bias"]
+                loss += F.cross_entropy(F.linear(hidden, *head), labels)
+            losses.append(loss.item())
         return sum(losses) / len(losses)
 
     def slopes(self, first_order):

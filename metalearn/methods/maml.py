@@ -7,11 +7,12 @@ minimise the mean over tasks of L(theta_i, queries_i)   (Eq. 10, here with AdamW
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 lazy import torch
+lazy import torch.nn.functional as F
 lazy from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from metalearn.config.settings import Runtime
@@ -19,7 +20,7 @@ from metalearn.data.sampling import Purpose
 from metalearn.errors import UserError
 from metalearn.methods.episodic import Episodic, PrototypeSettings, QuerySettings
 from metalearn.tasks.base import TaskKind, require_labels
-lazy from metalearn.engine.learner import Learner
+lazy from metalearn.engine.learner import Learner, ShardOutputs
 lazy from metalearn.engine.optimizer import State
 lazy from metalearn.engine.scoring import Scorer
 lazy from metalearn.model.heads import with_prototypes
@@ -84,9 +85,13 @@ class Maml(Episodic[MamlSettings]):
                 support, queries = episodes[slot]
                 adapted = self.adapt(theta, support, step, slot)
                 outputs = learner.forward(queries, step, slot, 0, weights=adapted)
-                loss = learner.mean(outputs, outputs.losses(), outputs.places >= 0, len(queries))
+                losses = self.query_losses(outputs, theta)
+                loss = learner.mean(outputs, losses, outputs.places >= 0, len(queries))
                 learner.accumulate(loss / len(queue), theta)
         learner.apply_gradients(self.lr(step), [self.kind_of(task) for task in queue])
+
+    def query_losses(self, outputs: ShardOutputs, theta: Weights) -> torch.Tensor:
+        return outputs.losses()
 
     def episode(self, task: str, step: int, slot: int) -> tuple[np.ndarray, np.ndarray]:
         """Support examples and queries, which never overlap."""
@@ -119,8 +124,12 @@ class Maml(Episodic[MamlSettings]):
 class ProtoMamlSettings(PrototypeSettings, MamlSettings):
     """What `method: protomaml` takes."""
 
+    NEUTRAL: ClassVar = PrototypeSettings.NEUTRAL | {"ce_weight": 0}
+
+    ce_weight: NonNegativeFloat = 1.0
+    """The weight of the linear head's cross entropy on the queries. 0 is the published method."""
     order: Literal["first"] = "first"
-    """ProtoMAML is first-order only. Its other settings are MAML's."""
+    """ProtoMAML is first-order only."""
     way: None = None
     """Its output layer needs a prototype of every class."""
 
@@ -148,6 +157,13 @@ class ProtoMaml(Maml):
         cut_off = {name: weight.detach().requires_grad_() for name, weight in start.items()}
         adapted = super().adapt(cut_off, support, step, slot)
         return {name: start[name] + (adapted[name] - cut_off[name]).detach() for name in start}
+
+    def query_losses(self, outputs: ShardOutputs, theta: Weights) -> torch.Tensor:
+        """Until the encoder tells the classes apart, prototypes are noise, and the head leads."""
+        layer = self.learner.output_layer(outputs.kind)
+        logits = F.linear(outputs.embeddings, theta[f"{layer}.weight"], theta[f"{layer}.bias"])
+        by_head = outputs.kind.losses(logits, outputs.targets)
+        return outputs.losses() + self.settings.ce_weight * by_head
 
     def model(self, scorer: Scorer) -> Weights:
         return self.with_prototypes(super().model(scorer), scorer, self.settings)
