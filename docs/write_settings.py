@@ -19,7 +19,9 @@ INTRODUCTION = (
     "A file may start from another\n"
     "with `extends: FILE_OR_NAME`. On the command line, any setting is overridden as "
     "`train.shot=4` or `--train.shot=4`,\n"
-    "and `finetune=null` removes a stage. An unknown setting is an error; "
+    "and `finetune=null` removes a stage. "
+    "A value is taken as typed, unless it is a `[list]`, a `{map}` or quoted.\n"
+    "An unknown setting is an error; "
     "one that belongs to another method is ignored.\n"
 )
 

@@ -1,6 +1,6 @@
 # Each method with nothing set but its tasks and steps, for at most 15,000 English pairs. docs/results.md has the scores.
 sources: small
-train: {tasks: [nli-en]}
+train: {tasks: [nli-en], eval_every: 10000}  # the last model is scored, so dev chooses nothing
 target: nli-en
 keep_models: none
 
