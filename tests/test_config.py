@@ -253,6 +253,15 @@ def test_labels_say_what_a_cell_runs_when_an_axis_is_overridden(axes, arguments,
     assert [cell.name for cell in cells] == names
 
 
+def test_labels_say_what_a_cell_runs_when_a_later_axis_sets_the_same_setting():
+    axes = {"train.lr": [0.1, 0.2], "recipe": {"usual": {}, "gentle": {"train.lr": 0.01}}}
+    assert [cell.name for cell in overridden({"axes": axes})] == [
+        "train.lr=0.1 recipe=usual",
+        "train.lr=0.01 recipe=gentle",
+        "train.lr=0.2 recipe=usual",
+    ]
+
+
 def test_an_overridden_seed_counts_once():
     (cell,) = overridden({"axes": {"seed": [0, 1, 2]}}, "seed=5")
     assert [experiment.seed for experiment in cell.experiments] == [5]

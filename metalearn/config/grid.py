@@ -197,7 +197,7 @@ class Grid:
             labelled = list(zip(axes, chosen, strict=True))
             if has_label:
                 labelled.insert(0, as_choice)
-            cell = self._labelled(labelled, self._combine([*layers, seeds[0]], {}), documents[0])
+            cell = self._labelled(labelled, [*layers, seeds[0]], documents[0])
             # A published figure belongs to the axes' values as the file has them.
             is_published = figures and cell.plain == cell.written
             figure, place = figures[index] if is_published else (None, None)
@@ -211,11 +211,13 @@ class Grid:
             )
 
     def _labelled(
-        self, chosen: list[tuple[Axis, Choice]], before: Document, after: Document
+        self, chosen: list[tuple[Axis, Choice]], layers: list[Document], after: Document
     ) -> Cell:
         """An empty cell, with labels that are true of its settings after the overrides."""
         labels, plain = {}, {}
         for axis, choice in chosen:
+            # A label that is a value must also survive a later axis that sets the same setting.
+            before = self._combine(layers if axis.is_named else [*layers, choice.settings], {})
             label, remark = axis.label(choice, before, after)
             if label is not None:
                 plain[axis.name], labels[axis.name] = label, label + remark

@@ -19,7 +19,7 @@ def workload_experiment(
             "train": episodic
             | {"way": 2, "outer_lr": 1, "outer_momentum": 0, "adam_state": "reset"}
         },
-        "protonet": {"train": episodic},
+        "protonet": {"train": episodic | {"queries": 4}},
         "finetune": on_target,
         "evaluate": on_target | {"max_rows": {"test": 512}},
     }
