@@ -99,7 +99,10 @@ def test_a_model_whose_outputs_are_not_numbers_is_never_published(base, task, ch
     assert not list(Path(base["out"]).rglob("model.safetensors"))
 
 
-def test_a_broken_model_predicts_nothing(tiny, tmp_path):
+@pytest.mark.parametrize("passed_its_check", [False, True])
+def test_a_broken_model_predicts_nothing(tiny, tmp_path, monkeypatch, passed_its_check):
+    if passed_its_check:  # as a large model would, which is checked with random weights
+        monkeypatch.setattr("metalearn.evaluation.predictor.check_model", lambda *_: None)
     model = AutoModel.from_pretrained(tiny())
     model.encoder.layer[0].output.dense.weight.data.fill_(1e38)
     model.save_pretrained(tmp_path)

@@ -56,6 +56,8 @@ class Trial:
                 scoring = for_scoring(network, weights, torch.float32, _CPU)
                 outputs = self._outputs(scoring)
                 scoring.backbone.last_states(self._batch)
+            if any(logits.isnan().any() for logits in outputs):
+                raise UserError("its outputs are not numbers: its weights are broken")
             with _trying(f"read {self._longest} tokens at once"):
                 scoring(self._long_batch, self._heads[0].name)
             if prototypes and network.heads.output_module("classifier").bias is None:
