@@ -140,8 +140,9 @@ def test_fine_tuning_starts_from_the_trained_heads(trained, drop):
 
 
 def test_the_new_heads_learn_faster_than_the_encoder(drop):
+    at_full_rate = {"lr": 1e-4, "warmup": 0}
     start, stepped = (
-        weights(metalearn.run(drop | {"finetune": {"steps": n, "lr": 1e-4}})["stages"][0])
+        weights(metalearn.run(drop | {"finetune": at_full_rate | {"steps": n}})["stages"][0])
         for n in (0, 1)
     )
     moved = {name: float((stepped[name] - start[name]).abs().max()) for name in start}
@@ -242,7 +243,7 @@ def test_the_drop_grid_trains_once_for_all_languages_and_reports_by_type(model, 
     assert page.count("| number | system=span-only | 24 of 24: 24 out of reach |") == 1
     assert "language-aware metric" in page
     # German has no dev set, so its cells show the English one's score, and say so.
-    assert re.search(r"target=drop-de, with [\d.]+ on drop-en\.", page)
+    assert re.search("drop-de has no dev set to choose on. The best guess is .*=drop-de:", page)
     lines = (tmp_path / "grids/drop/results.md").read_text(encoding="utf-8").splitlines()
     noted = {re.search(r"target=(\S+)", line)[1] for line in lines if "dev is of drop-en" in line}
     assert noted == {"drop-de", "drop-zh", "drop-fa"}
