@@ -229,6 +229,14 @@ def test_drop_in_other_layouts(tmp_path, name, monkeypatch):
     assert ("cannot tell" in str(warnings)) == name.startswith("hub")
 
 
+def test_a_drop_question_with_no_passage_is_not_put_to_a_model(tmp_path, caplog):
+    asked = {"qa_pairs": [{"question": "How old?"}]}
+    path = write(tmp_path / "a.json", {"a": asked, "b": asked | {"passage": PASSAGE}})
+    examples = task_kind("drop").read(path, ReadOptions(), "en", False)
+    assert [example.skip for example in examples] == ["with no passage", None]
+    assert "passage a, question 1: a question with no passage" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("cell", "language", "number"),
     [("1.2E+03", "en", "1200"), ("1,200", "en", "1200"), ("4,5", "de", "4.5"), ("−５", "ja", "-5")],

@@ -101,6 +101,9 @@ def read_questions(
             example.skip = f"outside passages {options.passages}"
         elif record.get("question") == record.get("passage") == "":
             example.skip = table.without_text(place)
+        elif not with_gold and not passage.strip():  # a model would answer with a made-up sum
+            table.warn_once(place, "a question with no passage. Such questions are skipped")
+            example.skip = "with no passage"
         elif with_gold:
             try:
                 answers = _answers(record, passage, language)
