@@ -51,5 +51,4 @@ def jobs_in_process(monkeypatch):
 
     monkeypatch.setattr(local, "WorkerPool", OneRank)
     monkeypatch.setattr(local, "POLL_SECONDS", 0)
-    monkeypatch.setattr("gc.collect", lambda *_: 0)  # it takes longer than a tiny stage
     return jobs

@@ -182,12 +182,16 @@ def test_two_ranks_give_what_one_gives(base, tmp_path):
         "shots": [2],
         "draws": 3,
         "finetune": OPTIMISER | {"steps": 2},
+        "save_models": True,
     }
     alone = metalearn.run(base | {"evaluate": asked})["evaluations"]
     shared = metalearn.run(
         base | {"evaluate": asked, "out": tmp_path / "two", "parallel": {"ranks": 2}}
     )["evaluations"]
     assert len(alone) == 6 and list(map(predicted, shared)) == list(map(predicted, alone))
+    for ours, theirs in zip(shared, alone, strict=True):
+        if ours["adapt"] == "finetune":  # whichever rank trained it
+            assert_same_weights(weights(ours), weights(theirs), 1e-6)
 
 
 def test_questions_adapt_by_fine_tuning_and_a_test_only_task_is_scored_at_0_shots(base):

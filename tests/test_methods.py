@@ -167,7 +167,7 @@ def test_the_second_scenario_puts_the_target_in_queries_only(base, seen):
     for episode in np.array(seen["batches"]):
         assert len(set(episode)) == len(episode)
         assert np.bincount(episode[:12] // 300).tolist() == [6, 6]
-        assert np.bincount(episode[12:] // 300).tolist() == [12, 12, 12]
+        assert np.bincount(episode[12:] // 300).tolist() == [24, 24, 24]
     assert not stage["zero_shot"]
 
 

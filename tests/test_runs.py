@@ -170,9 +170,8 @@ def test_the_model_that_did_best_on_dev_is_the_one_kept(base, monkeypatch):
 @pytest.mark.parametrize("model_type", ["xlm-roberta", "bert", "distilbert"])
 def test_stock_transformers_gives_the_same_predictions_from_the_export(base, tiny, model_type):
     changes = {"model": str(tiny(model_type)), "precision": "bf16", "max_length": 16}
-    (stage,) = metalearn.run(
-        base | changes | {"finetune": {"method": "protonet", "steps": 6, "lr": 3e-3}}
-    )["stages"]
+    finetune = {"method": "protonet", "steps": 20, "lr": 3e-3}
+    (stage,) = metalearn.run(base | changes | {"finetune": finetune})["stages"]
     rows, model = sample_rows("nli-fa", "test"), Path(stage["dir"], "model")
     records = json_lines(Path(stage["dir"], "predictions/nli-fa.test.jsonl"))
     expected = stock_predictions(model, rows)

@@ -239,7 +239,7 @@ def test_two_nodes_of_groups_and_shards_requeue_through_an_outage_to_the_same_we
         wait_for_a_step(site.out)
         for rank in ranks:
             rank.send_signal(signal.SIGUSR2)
-        wait_for(outage_was_met_by_all, seconds=90, pause=0.5)
+        wait_for(outage_was_met_by_all, pause=0.5)
     finally:
         controller("resume")
     (stage,), (calm,) = (json.loads(run.communicate()[0])["stages"] for run in runs)

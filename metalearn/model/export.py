@@ -61,9 +61,15 @@ def export_weights(hf_model: Any, description: ModelDescription, folder: Path) -
         if parameter.data_ptr() not in in_main and not in_encoder(hf_model, name)
     }
     with writing_tensors(folder):
-        main.save_pretrained(folder)
+        save_on_any_rank(main, folder)
         if others and len(description.heads) > 1:
             save_file(others, folder / HEADS_FILE)
+
+
+def save_on_any_rank(hf_model: Any, folder: Path) -> None:
+    """Left to itself, transformers writes nothing on ranks other than 0, and says nothing."""
+    hf_model.should_save_on_this_rank = lambda _: True
+    hf_model.save_pretrained(folder)
 
 
 @contextmanager

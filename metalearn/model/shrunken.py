@@ -9,6 +9,7 @@ import torch
 lazy from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from metalearn.files import write_json
+from metalearn.model.export import save_on_any_rank
 from metalearn.model.pretrained import Pretrained, tokenizer_files
 from metalearn.model.tokenizer import load_tokenizer
 
@@ -34,6 +35,6 @@ def write_shrunken(model: Pretrained, folder: Path) -> None:
     classifier = AutoModelForSequenceClassification.from_config(config, dtype=torch.float32)
     with torch.no_grad():
         classifier(**load_tokenizer(model.folder)("a b", "c d", return_tensors="pt"))
-    classifier.base_model.save_pretrained(folder)
+    save_on_any_rank(classifier.base_model, folder)
     for path in tokenizer_files(model.folder):
         (folder / path.name).symlink_to(path.resolve())
