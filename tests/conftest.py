@@ -59,6 +59,10 @@ def quick_collections():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or extension modules report leaks at exit
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Gives the folder of a tiny model of any type."""

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModel
 
 from metalearn.config.settings import Kernels
 from metalearn.data.corpus import Batch
-from metalearn.errors import UserError
+from metalearn.errors import UserError, describe
 from metalearn.model.backbone import Backbone
 from metalearn.model.kernels import has_flash_attention
 from metalearn.model.kernels.packed import can_pack
@@ -56,24 +56,28 @@ def choose_kernels(
 
 @functools.cache
 def _fault(kernels: Kernels, config: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    """What is wrong with the kernels' states or gradients for one batch, if anything is."""
+    """What is wrong with the kernels here, if anything is. `config` is the model's, as JSON."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
-        exact = _trial_encoder(json.loads(config), device)
-        encoder, batch = copy.deepcopy(exact).to(dtype), _trial_batch()
-        backbone = Backbone(encoder)
-        backbone.kernels = kernels
-        for first_only in (True, False):
-            rows = to_device(batch.starts, device) if first_only else slice(None)
-            expected = _with_gradient(padded_states(exact, batch)[-1][rows], exact)
-            stock = _with_gradient(padded_states(encoder, batch)[-1][rows], encoder)
-            try:
-                ours = _with_gradient(backbone.last_states(batch, first_only), encoder)
-            except Exception as error:  # a kernel can fail in any way on an untried GPU or torch
-                return f"{type(error).__name__}: {str(error).partition('\n')[0]}"
-            for name in expected:
-                ours_off, stock_off = (_error(one[name], expected[name]) for one in (ours, stock))
-                if not ours_off <= _TOLERANCE * stock_off + _FP32_ROUNDING:
-                    return f"its {name} differ from those of transformers by {ours_off:.0%}"
+        try:
+            return _disagreement(kernels, _trial_encoder(json.loads(config), device), dtype)
+        except Exception as error:  # a kernel can fail in any way on an untried GPU or torch
+            return describe(error)
+
+
+def _disagreement(kernels: Kernels, exact: Any, dtype: torch.dtype) -> str | None:
+    """Compare one batch's states and gradients with those of the fp32 encoder `exact`."""
+    encoder, batch = copy.deepcopy(exact).to(dtype), _trial_batch()
+    backbone = Backbone(encoder)
+    backbone.kernels = kernels
+    for first_only in (True, False):
+        rows = to_device(batch.starts, encoder.device) if first_only else slice(None)
+        expected = _with_gradient(padded_states(exact, batch)[-1][rows], exact)
+        stock = _with_gradient(padded_states(encoder, batch)[-1][rows], encoder)
+        ours = _with_gradient(backbone.last_states(batch, first_only), encoder)
+        for name in expected:
+            ours_off, stock_off = (_error(one[name], expected[name]) for one in (ours, stock))
+            if not ours_off <= _TOLERANCE * stock_off + _FP32_ROUNDING:
+                return f"its {name} differ from those of transformers by {ours_off:.0%}"
     return None
 
 
