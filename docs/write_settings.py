@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from metalearn.config.grid import GridSettings, Row
+from metalearn.config.grid_settings import GridSettings, Row
 from metalearn.config.profile import Profile
 from metalearn.config.settings import Evaluate, Experiment, Source, StageSettings, Task
 from metalearn.methods import METHODS, method_class

@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 from metalearn.cluster.sweep import Sweep
+from metalearn.config.cells import select
 from metalearn.config.documents import EXPERIMENTS, SOURCES, read_document
 from metalearn.config.experiment import known_tasks, load_experiment
-from metalearn.config.grid import Grid, load_grid, select
+from metalearn.config.grid import Grid, load_grid
 from metalearn.config.overrides import parse_overrides
 from metalearn.config.profile import load_profile
 from metalearn.errors import UserError

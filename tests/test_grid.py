@@ -16,8 +16,9 @@ import metalearn
 from metalearn.cli import app
 from metalearn.cluster.arrays import arrange
 from metalearn.cluster.launch import Launch
+from metalearn.config.cells import select
 from metalearn.config.documents import GRIDS, PROFILES
-from metalearn.config.grid import Grid, load_grid, select
+from metalearn.config.grid import Grid, load_grid
 from metalearn.config.profile import Profile, load_profile
 from metalearn.errors import EXIT_INTERRUPTED, UserError
 from metalearn.runs.facts import recipe_facts

@@ -7,7 +7,8 @@ import typer
 from metalearn.cli.common import GridName, Json, Only, Overrides, emit
 from metalearn.cli.run import describe_run
 lazy from metalearn.cluster.experiment import run_here
-lazy from metalearn.config.grid import load_grid, select
+lazy from metalearn.config.cells import select
+lazy from metalearn.config.grid import load_grid
 lazy from metalearn.config.overrides import parse_overrides
 
 

@@ -17,7 +17,8 @@ from metalearn.cluster.machine import jobs_at_once
 from metalearn.cluster.pool import run_on_local_ranks
 from metalearn.cluster.scheduler import Unanswered
 from metalearn.cluster.status import Status, survey
-from metalearn.config.grid import Cell, Grid
+from metalearn.config.cells import Cell
+from metalearn.config.grid import Grid
 from metalearn.config.profile import Profile
 from metalearn.config.settings import Experiment, Runtime
 from metalearn.engine.signals import stop_requests

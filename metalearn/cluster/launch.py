@@ -15,7 +15,8 @@ from metalearn.cluster.job import Job
 from metalearn.cluster.local import LocalJob, LocalRunner
 from metalearn.cluster.machine import jobs_at_once
 from metalearn.cluster.status import Status, cancel, launcher_lock, survey
-from metalearn.config.grid import Cell, Grid, select
+from metalearn.config.cells import Cell, select
+from metalearn.config.grid import Grid
 from metalearn.config.profile import Profile
 from metalearn.errors import UserError
 from metalearn.evaluation.adapt import adaptation

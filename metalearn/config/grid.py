@@ -4,110 +4,24 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+from metalearn.config.cells import Cell, cell_name
 from metalearn.config.documents import EXPERIMENTS, GRIDS, Document, locate, read_document, validate
 from metalearn.config.experiment import resolve
+from metalearn.config.grid_settings import GridSettings, Row
 from metalearn.config.labels import Axis, Choice, value_label
 from metalearn.config.overrides import merge
 from metalearn.config.profile import Profile, site_settings
-from metalearn.config.settings import Experiment, Settings
+from metalearn.config.settings import Experiment
 from metalearn.config.stages import STAGE_SECTIONS
 from metalearn.credentials import REDACTED, redact
 from metalearn.errors import UserError, suggestion
 
 MAX_EXPERIMENTS = 20_000
-KeepModels = Literal["all", "final", "best", "none"]
-Axes = dict[str, list[Any] | dict[str | int, dict[str, Any] | None]]
-
-
-class Row(Settings):
-    """Cells that a grid has besides those of its axes."""
-
-    name: str
-    """The row's label."""
-    settings: dict[str, Any] = {}
-    """Laid over the grid's own settings."""
-    axes: Axes = {}
-    """The row's own axes. Of the grid's, it takes only `seed`."""
-    published: dict[str, list[float]] = {}
-    """Published figures, in the order of the row's cells, under the place where they stand."""
-    baseline: str | None = None
-    """The row or cell that this row's cells are compared with."""
-
-
-class Quoted(Settings):
-    """A figure from elsewhere, shown beside ours."""
-
-    name: str
-    figure: float
-    citation: str
-
-
-class QuotedByType(Settings):
-    """DROP figures from elsewhere, by type of answer."""
-
-    name: str
-    figures: dict[str, dict[str, tuple[float, float]]]
-    """By task, and by type of answer or `all`: EM and F1 under DROP's official metric."""
-
-
-class GridSettings(Settings):
-    """What a grid file may say besides an experiment's settings."""
-
-    axes: Axes = {}
-    """Each axis is a setting with a list of values, or any name with a map from labels to
-    settings."""
-    rows: list[Row] = []
-    """Further cells."""
-    baseline: str | None = None
-    """The row or cell that all others are compared with, unless their row names another."""
-    quoted: list[Quoted] = []
-    """Figures from elsewhere to show in the report, each with its `name`, `figure` and
-    `citation`."""
-    quoted_by_type: list[QuotedByType] = []
-    """The same for DROP: each has a `name`, and `figures` as in `{drop-de: {all: [EM, F1], number:
-    [EM, F1]}}`."""
-    note: str = ""
-    """What to know before comparing with `quoted_by_type`."""
-    published_with: str | None = None
-    """The built-in grid that has the settings of the published figures. Cells that differ from it
-    are marked."""
-    keep_models: KeepModels = "all"
-    """all; final, those that no stage starts from; best, each target's best on its dev set with its
-    parent; or none."""
-
-
-@dataclass(frozen=True)
-class Cell:
-    """One figure of a table: an experiment for each seed."""
-
-    labels: dict[str, str]
-    experiments: list[Experiment]
-    published: float | None = None
-    citation: str | None = None
-    baseline: str | None = None
-    """The name of the cell that it is compared with."""
-    written: dict[str, str] = field(default_factory=dict)
-    """The labels that the file gives it, before any override."""
-    plain: dict[str, str] = field(default_factory=dict)
-    """Its labels, without their remarks on overrides."""
-
-    @property
-    def name(self) -> str:
-        return cell_name(self.labels)
-
-    @property
-    def published_as(self) -> tuple[str | None, float | None, str | None]:
-        """Equal for the cells of two grids that stand for the same published figure."""
-        return self.citation, self.published, self.written.get("finetune")
-
-
-def cell_name(labels: Mapping[str, str]) -> str:
-    return " ".join(label if axis == "row" else f"{axis}={label}" for axis, label in labels.items())
 
 
 class Grid:
@@ -320,37 +234,3 @@ def _without_repeats(cells: list[Cell]) -> list[Cell]:
             taken.add(cell.name)
             kept.append(cell)
     return kept
-
-
-def select(cells: list[Cell], only: Sequence[str]) -> list[Cell]:
-    """The cells that meet conditions like `shot=8` and `shot!=1`.
-
-    Several `=` on one axis are alternatives.
-    """
-
-    def has(cell: Cell, axis: str, label: str) -> bool:
-        return label in (cell.labels.get(axis), cell.plain.get(axis))
-
-    known = {
-        f"{axis}={label}"
-        for cell in cells
-        for axis, label in (*cell.labels.items(), *cell.plain.items())
-    }
-    wanted: dict[str, set[str]] = {}
-    for condition in only:
-        axis, _, label = condition.partition("=")
-        label = label if condition in known else redact(label)
-        if (plain := f"{axis.removesuffix('!')}={label}") not in known:
-            raise UserError(f"no cell has {plain}, {suggestion(plain, known)}")
-        if axis.endswith("!"):
-            cells = [cell for cell in cells if not has(cell, axis[:-1], label)]
-        else:
-            wanted.setdefault(axis, set()).add(label)
-    matching = [
-        cell
-        for cell in cells
-        if all(any(has(cell, axis, label) for label in wanted[axis]) for axis in wanted)
-    ]
-    if not matching:
-        raise UserError(f"no cell has {' and '.join(only)}")
-    return matching

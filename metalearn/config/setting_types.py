@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel
 
 from metalearn.config.settings import Experiment, Source, StageSettings, Task
-lazy from metalearn.config.grid import GridSettings, Row
+lazy from metalearn.config.grid_settings import GridSettings, Row
 lazy from metalearn.config.profile import Profile
 
 _SWEEP_VALUES = ("value", "values")

@@ -4,7 +4,8 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from metalearn.config.grid import QuotedByType, cell_name
+from metalearn.config.cells import cell_name
+from metalearn.config.grid_settings import QuotedByType
 from metalearn.formats import Table
 from metalearn.report.comparison import CellAnalysis
 from metalearn.runs.manifest import Manifest

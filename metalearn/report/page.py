@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jinja2
 
-from metalearn.config.grid import cell_name
+from metalearn.config.cells import cell_name
 from metalearn.errors import UserError
 from metalearn.files import write_text
 from metalearn.formats import (

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from metalearn.config.grid import Quoted, cell_name
+from metalearn.config.cells import cell_name
+from metalearn.config.grid_settings import Quoted
 from metalearn.formats import Table, figure_text
 from metalearn.report.comparison import CellAnalysis, best_of_each_target
 from metalearn.report.shots import GAP

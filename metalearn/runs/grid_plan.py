@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from metalearn.config.cells import Cell
 from metalearn.config.documents import GRIDS, locate
-from metalearn.config.grid import Cell, Grid, load_grid
+from metalearn.config.grid import Grid, load_grid
 from metalearn.credentials import redact
 from metalearn.errors import UserError
 from metalearn.runs.facts import differences

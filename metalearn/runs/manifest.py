@@ -5,7 +5,8 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from metalearn.config.grid import KeepModels, Quoted, QuotedByType, cell_name
+from metalearn.config.cells import cell_name
+from metalearn.config.grid_settings import KeepModels, Quoted, QuotedByType
 from metalearn.errors import UserError
 from metalearn.evaluation.records import Evaluation
 from metalearn.files import read_versioned
