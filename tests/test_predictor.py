@@ -85,7 +85,13 @@ def test_a_sentiment_head_is_never_read_as_nli(base, classifier):
     assert found == [SENTIMENT[number] for number in picked]
     with pytest.raises(UserError, match="needs a head for a task's labels"):
         metalearn.run(base | {"model": str(folder), "evaluate": {"shots": 0}})
-    (stage,) = metalearn.run(base | {"model": str(folder), "finetune": {"steps": 0}})["stages"]
+    scoring = base | {"model": str(folder), "finetune": {"steps": 0}}
+    with pytest.raises(UserError, match="predicts negative, neutral, positive, and the task's"):
+        metalearn.run(scoring)
+    (named,) = metalearn.run(scoring | {"labels": ORDER})["stages"]
+    stored = json_lines(Path(named["dir"], "predictions/nli-fa.test.jsonl"))
+    assert predictions(stored) == [ORDER[number] for number in picked]
+    (stage,) = metalearn.run(scoring | {"finetune": {"steps": 1, "lr": 1e-30}})["stages"]
     old, new = (
         AutoModelForSequenceClassification.from_pretrained(one).classifier.out_proj.weight
         for one in (folder, Path(stage["dir"], "model"))

@@ -55,3 +55,18 @@ def refuse_unnamed_outputs(name: str, model: Pretrained, labels: Sequence[str] =
             "they mean. Find their order in its documentation, and give it as the top-level "
             f"setting `labels`, in the form 'labels=[{example}]'"
         )
+
+
+def refuse_other_labels(name: str, model: Pretrained, wanted: Head) -> None:
+    """Refuse to score a classifier that has as many outputs as `wanted`, under other names.
+
+    The score would be that of a new, random head, and would pass for the classifier's own.
+    """
+    heads = model.description.heads
+    alike = [head for head in heads if len(head.labels) == len(wanted.labels)]
+    if alike and not is_exported(model.config) and all(one.name != wanted.name for one in alike):
+        raise UserError(
+            f"{name} predicts {', '.join(alike[0].labels)}, and the task's labels are "
+            f"{', '.join(wanted.labels)}. If they mean the same, give the task's names in the "
+            "model's order, as the top-level setting `labels`. If not, train it for some steps"
+        )

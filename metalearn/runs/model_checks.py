@@ -7,17 +7,24 @@ from metalearn.evaluation.adapt import adaptation
 from metalearn.evaluation.records import Evaluation
 from metalearn.methods import method_class
 from metalearn.model.check import Use, check_model
-from metalearn.model.labels import refuse_unnamed_outputs
+from metalearn.model.labels import refuse_other_labels, refuse_unnamed_outputs
 from metalearn.model.pretrained import Pretrained
 from metalearn.tasks.base import TaskKind
 from metalearn.training.stage import Stage
 
 
 def check_labels_to_train(stage: Stage, model: Pretrained) -> None:
-    if stage.parent is None:
-        for head in stage.heads:
-            if head.labels:
-                refuse_unnamed_outputs(stage.recipe.model, model, head.labels)
+    if stage.parent is not None:
+        return
+    recipe = stage.recipe
+    only_scores = (
+        recipe.settings["steps"] == 0 and not method_class(recipe.method).learns_prototypes
+    )
+    for head in stage.heads:
+        if head.labels:
+            refuse_unnamed_outputs(recipe.model, model, head.labels)
+            if only_scores:
+                refuse_other_labels(recipe.model, model, head)
 
 
 def check_labels_to_evaluate(
