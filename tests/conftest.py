@@ -41,6 +41,8 @@ os.environ["PYTHONWARNINGS"] = ",".join(DEPRECATIONS)
 
 
 def pytest_configure(config):
+    # Hypothesis cannot see references from the objects that `quick_collections` freezes.
+    config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random`")
     for entry in DEPRECATIONS:
         config.addinivalue_line(
             "filterwarnings", entry.replace("/", "")
