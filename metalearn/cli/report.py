@@ -7,6 +7,7 @@ import typer
 from metalearn.cli.common import Cluster, Json, emit, titled
 lazy from metalearn import api
 lazy from metalearn.config.overrides import parse_overrides
+lazy from metalearn.paths import exists
 lazy from metalearn.report.page import write_report
 
 
@@ -32,8 +33,9 @@ def report(
     grids = grids or [api.find_launched(None, overrides, cluster)]
     written = write_report(grids, rows)
     parts = [*map(titled, written.scores), "\n".join(written.summary)]
-    if "best" in written.files:
-        parts.append(f"Best stage, for `metalearn predict`: {written.files['best']}")
+    if best := written.files.get("best"):
+        use = "for `metalearn predict`" if exists(best / "model") else "whose model was not kept"
+        parts.append(f"Best stage, {use}: {best}")
     parts.append(f"Report: {written.files['html']}")
     files = {kind: str(path) for kind, path in written.files.items()}
     emit({"summary": written.summary, **files}, "\n\n".join(parts), as_json)
