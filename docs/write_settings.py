@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from metalearn.config.grid_settings import GridSettings, Row
 from metalearn.config.profile import Profile
-from metalearn.config.settings import Evaluate, Experiment, Source, StageSettings, Task
+from metalearn.config.settings import Evaluate, Experiment, Lora, Source, StageSettings, Task
 from metalearn.methods import METHODS, method_class
 from metalearn.methods.dreca import DrecaSettings
 from metalearn.methods.episodic import EpisodicSettings
@@ -57,6 +57,7 @@ def page():
         "Task": rows(Task),
         "Source": rows(Source, inherited=Task),
         "Stage: `train` and `finetune`": rows(StageSettings),
+        "LoRA": rows(Lora, "lora."),
         "`evaluate`": rows(Evaluate),
         "Every episodic method": rows(EpisodicSettings, inherited=StageSettings),
         "DReCa": rows(DrecaSettings, "dreca."),

@@ -19,6 +19,13 @@ def one_or_many(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def on_or_off(value: Any) -> Any:
+    """For an optional section: true gives its defaults, and false leaves it out."""
+    if isinstance(value, bool):
+        return {} if value else None
+    return value
+
+
 Names = Annotated[list[str], BeforeValidator(split_commas)]
 
 

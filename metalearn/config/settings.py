@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from metalearn.config.base import Names, Settings, one_or_many
+from metalearn.config.base import Names, Settings, on_or_off, one_or_many
 from metalearn.config.tasks import SPLITS as SPLITS
 from metalearn.config.tasks import ReadOptions as ReadOptions
 from metalearn.config.tasks import Source as Source
@@ -26,6 +26,8 @@ from metalearn.errors import UserError
 
 # The rate that suits MiniLM. An Adam step of one size changes a wider layer's output more.
 _NARROW_WIDTH, _NARROW_LR = 384, 1e-4
+# An adapter moves a matrix in only a few directions, and so needs longer steps.
+_LORA_LR_FACTOR = 10
 
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 
@@ -53,6 +55,19 @@ _CHOSEN = ("ranks", "shards", "zero")
 Kernels = Literal["auto", "padded", "packed", "varlen", "graphs"]
 
 
+class Lora(Settings):
+    """What `lora` takes. `lora: true` gives these defaults."""
+
+    rank: PositiveInt = 16
+    """The rank of each matrix's update."""
+    alpha: PositiveFloat = 32.0
+    """The update is multiplied by `alpha` / `rank`, as in peft."""
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
 class StageSettings(Settings):
     """What `train` and `finetune` take, whatever the method."""
 
@@ -62,6 +77,7 @@ class StageSettings(Settings):
         "adam_beta1": 0.9,
         "ema_decay": 0,
         "min_steps": 0,
+        "lora": None,
     }
     """Values that are left out of a stage's name, so that adding a setting renames no stage."""
 
@@ -85,9 +101,11 @@ class StageSettings(Settings):
     """The fewest steps that `epochs` may come to. It is 100 for a stage that gives no length."""
     lr: PositiveFloat | None = None
     """AdamW's learning rate. The default falls with the encoder's width: 1e-4 for MiniLM, 3.5e-5
-    for a base model and 2.3e-5 for a large one."""
+    for a base model and 2.3e-5 for a large one. With `lora`, it is ten times that."""
     reasoning_lr_factor: PositiveFloat = 10.0
-    """How many times `lr` DROP's number-aware heads learn at."""
+    """How many times `lr` DROP's number-aware heads learn at. With `lora`, the default is 1."""
+    lora: Annotated[Lora | None, BeforeValidator(on_or_off)] = None
+    """true, or LoRA's settings, to freeze the encoder and train a small adapter and the heads."""
     frozen_layers: NonNegativeInt | None = None
     """Leave the embeddings and this many of the lowest layers as they are. 0 freezes the embeddings
     alone."""
@@ -112,6 +130,13 @@ class StageSettings(Settings):
     eval_every: PositiveInt | None = None
     """Steps between scorings on dev. The default is a fifth of the stage, and at least 20."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _lora_defaults(cls, given: Any) -> Any:
+        if isinstance(given, dict) and on_or_off(given.get("lora")) is not None:
+            return {"reasoning_lr_factor": 1.0} | given  # `lr` is already that much higher
+        return given
+
     @model_validator(mode="after")
     def _one_length(self) -> Self:
         if self.steps is not None and self.epochs is not None:
@@ -133,7 +158,8 @@ class StageSettings(Settings):
 
     def defaults_for_width(self, width: int) -> dict[str, float]:
         """The values of the settings that were left as None, for an encoder of this width."""
-        return {"lr": _NARROW_LR * min(1, _NARROW_WIDTH / width) ** 1.5}
+        lr = _NARROW_LR * min(1, _NARROW_WIDTH / width) ** 1.5
+        return {"lr": _LORA_LR_FACTOR * lr if self.lora else lr}
 
     def for_width(self, width: int) -> Self:
         """These settings, with those that depend on the encoder's width filled in."""

@@ -14,6 +14,7 @@ from metalearn.engine.mesh import Mesh
 from metalearn.engine.optimizer import Flat, Moments, State
 from metalearn.engine.sharded import Parts, ReadPart
 from metalearn.model.layers import freeze
+from metalearn.model.lora import merged_weight
 from metalearn.model.network import Network, Weights
 from metalearn.model.tensor_files import WHOLE
 
@@ -98,13 +99,19 @@ class Engine(ABC):
     def model(self, trained: Flat | None = None) -> Weights:
         """Return the whole model: the frozen weights, plus `trained` or else the current ones.
 
-        Every rank must call this.
+        Every rank must call this. Under LoRA, each matrix has its update merged in, in fp32, and
+        its factors are there too.
         """
-        return self._frozen | {name: self._joined(name, trained).cpu() for name in self._shapes}
+        return self.read_model(lambda name, part: self._joined(name, trained).flatten()[part].cpu())
 
     def read_model(self, read: ReadPart) -> Weights:
-        """Weights like those of `model`, from elsewhere."""
-        return {name: read(name, WHOLE).view(shape) for name, shape in self.all_shapes.items()}
+        """Weights like those of `model`, with the trained ones from `read`."""
+        trained = {name: read(name, WHOLE).view(shape) for name, shape in self._shapes.items()}
+        hf_model, weights = self.network.hf_model, self._frozen | trained
+        return {name: merged_weight(hf_model, name, weights.__getitem__) for name in weights}
+
+    def is_trained(self, name: str) -> bool:
+        return name in self._shapes
 
     def parts(self, flats: Flat) -> Parts:
         """This rank's part of each parameter, in `flats`."""

@@ -59,9 +59,10 @@ class Checkpoints:
             elif mesh.shard == 0:
                 _write({name: (0, value)}, scratch, name, 0, 1)
         if isinstance(best, ShardedWeights):
-            _write(best.parts(), scratch, "best", self._world.rank, self._world.size)
+            _write(self._trained(best.parts()), scratch, "best", self._world.rank, self._world.size)
         elif best is not None and self._world.leads:
-            _write({name: (0, weight) for name, weight in best.items()}, scratch, "best", 0, 1)
+            whole = {name: (0, weight) for name, weight in best.items()}
+            _write(self._trained(whole), scratch, "best", 0, 1)
         self._world.barrier()
         if self._world.leads:
             files = sorted(path.name for path in scratch.iterdir())
@@ -91,6 +92,9 @@ class Checkpoints:
         if progress.best_step is None:
             return progress, None
         return progress, self._engine.read_model(_Reader(folder, "best"))
+
+    def _trained(self, parts: Parts) -> Parts:
+        return {name: part for name, part in parts.items() if self._engine.is_trained(name)}
 
     def _newest_first(self) -> list[Path]:
         return matching(self._folder, "step-*")[::-1]

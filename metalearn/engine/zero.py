@@ -20,10 +20,12 @@ from metalearn.engine.allocator import return_freed_memory
 from metalearn.engine.base import Engine, Piece
 from metalearn.engine.loss_scale import LossScaler
 from metalearn.engine.mesh import Mesh
-from metalearn.engine.optimizer import Flat, Moments, is_stepped, parameter_groups
+from metalearn.engine.optimizer import Moments, is_stepped, parameter_groups
 from metalearn.engine.sharded import ReadPart, ShardedWeights
+from metalearn.model.lora import is_adapted, merged_weight
 from metalearn.model.network import Network, Weights
 from metalearn.model.starting import StartingWeights
+from metalearn.model.tensor_files import WHOLE
 
 _BUCKET = 2**24
 
@@ -82,18 +84,22 @@ class ZeroEngine(Engine):
             sharder._convert_to_zero_parameters([parameter])
         self.network.to(self.mesh.world.device)  # its buffers
 
-    def model(self, trained: Flat | None = None) -> Weights:
-        def read(name: str, part: slice) -> Tensor:
-            if name in self._shapes:
-                return self._joined(name, trained).flatten()[part]
-            return self._start.part(name, part)
-
-        return self.read_model(read) if self._level == 3 else super().model(trained)
-
     def read_model(self, read: ReadPart) -> Weights:
-        if self._level == 3:
-            return ShardedWeights(self.mesh.world, self.all_shapes, read)
-        return super().read_model(read)
+        if self._level < 3:
+            return super().read_model(read)
+
+        def unmerged(name: str, part: slice = WHOLE) -> Tensor:
+            return (read if self.is_trained(name) else self._start.part)(name, part)
+
+        def whole(name: str) -> Tensor:
+            return unmerged(name).view(self.all_shapes[name])
+
+        def merged(name: str, part: slice) -> Tensor:
+            if is_adapted(self.network.hf_model, name):
+                return merged_weight(self.network.hf_model, name, whole).flatten()[part]
+            return unmerged(name, part)
+
+        return ShardedWeights(self.mesh.world, self.all_shapes, merged)
 
     def step(self, loss: Tensor, lr: float, head: str) -> None:
         def pass_over_other_heads(optimizer: torch.optim.Optimizer, *_: Any) -> None:

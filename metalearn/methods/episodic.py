@@ -1,12 +1,13 @@
 """What the methods that draw few-shot episodes have in common."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 lazy import torch
 
+from metalearn.config.base import on_or_off
 from metalearn.config.settings import Runtime, StageSettings
 from metalearn.data.sampling import Purpose, draw_classes, draw_tasks
 from metalearn.engine.method import ClassSizes, Method
@@ -22,12 +23,6 @@ lazy from metalearn.model.network import Weights
 _WAY_WITHOUT_LABELS = 2  # a QA batch is 2 x shot windows, as in the authors' code
 
 
-def _on_or_off(value: Any) -> Any:
-    if isinstance(value, bool):
-        return {} if value else None
-    return value
-
-
 class EpisodicSettings(StageSettings):
     """What every episodic method takes."""
 
@@ -37,7 +32,7 @@ class EpisodicSettings(StageSettings):
     """Classes in an episode, drawn once for each task. The default is all."""
     temperature: PositiveFloat = 1.0
     """Tasks are drawn in proportion to size ** (1 / temperature)."""
-    dreca: Annotated[DrecaSettings | None, BeforeValidator(_on_or_off)] = None
+    dreca: Annotated[DrecaSettings | None, BeforeValidator(on_or_off)] = None
     """true, or DReCa's settings, to train on its tasks in place of `tasks` themselves."""
 
     @property

@@ -43,7 +43,8 @@ class Backbone:
         encoder = self._encoder
         if not self.packs:
             return padded_last_states(encoder, batch)
-        learning = encoder.training and encoder.encoder.layer[-1].output.dense.weight.requires_grad
+        top = encoder.encoder.layer[-1]
+        learning = encoder.training and any(one.requires_grad for one in top.parameters())
         whole_training_pass = learning and torch.is_grad_enabled() and not batch.recompute
         if self.kernels == "graphs" and whole_training_pass:
             return self._graphed(batch, first_only)

@@ -25,6 +25,7 @@ from metalearn.methods import method_class
 from metalearn.model.copies import without_weights
 from metalearn.model.kernels.choice import choose_kernels
 from metalearn.model.loading import load_model
+from metalearn.model.lora import add_lora
 from metalearn.model.network import Network
 from metalearn.model.starting import StartingWeights
 from metalearn.model.vocabulary import keep_only_tokens
@@ -75,6 +76,8 @@ def assemble(
         can_capture=mesh.shards == 1,
     )
     scorer = Scorer(without_weights(network), world, dtype)
+    if settings.lora:  # the scorer's network stays plain, and is given merged weights
+        add_lora(hf_model, settings.lora, recipe.seed, settings.frozen_layers)
     engine: Engine
     if mesh.shards == 1:
         engine = PlainEngine(network, mesh, settings, dtype)

@@ -69,7 +69,9 @@ def export(stage: Stage, start: Path, network: Network, weights: Weights, folder
     remove(folder)
     recipe, description = stage.recipe, stage.describe(read_description(start).heads)
     hf_model = load_model(start, description.heads, recipe.dropout, recipe.seed)
-    trained: Iterable[tuple[str, Tensor]] = weights.items()
+    trained: Iterable[tuple[str, Tensor]] = (
+        (name, weight) for name, weight in weights.items() if ".lora_" not in name
+    )
     if not any(head.labels for head in stage.heads):  # its classifier only filled the place
         unused = f"{output_layer_name(hf_model)}."
         trained = ((name, weight) for name, weight in trained if not name.startswith(unused))
