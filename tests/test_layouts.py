@@ -290,10 +290,10 @@ def test_fp16_under_zero_follows_fp32(runs, name, ranks, shards, zero):
 def test_the_bf16_check_catches_a_reset_that_misses_one_copy(runs, monkeypatch, missed):
     sound = Reptile._return_to_theta
 
-    def faulty(reptile, weight):
+    def faulty(reptile, learner, weight):
         copies = reptile.engine.weights if missed == "master weights" else reptile.engine._working
         before = [flat.clone() for flat in copies]
-        sound(reptile, weight)
+        sound(reptile, learner, weight)
         torch.foreach.copy_(copies, before)
 
     with monkeypatch.context() as patch:

@@ -1,5 +1,6 @@
 """The one interface that a method works through. It hides the engine and the rank layout."""
 
+import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
@@ -17,6 +18,7 @@ from metalearn.engine.optimizer import Flat, Moments
 from metalearn.engine.plain import PlainEngine
 from metalearn.engine.task_source import Pools
 from metalearn.model.description import Head
+from metalearn.model.lora import LoraLinear
 from metalearn.model.network import Weights
 from metalearn.model.transfer import to_device
 from metalearn.tasks.base import TaskKind
@@ -56,6 +58,7 @@ class Learner:
     | Step on a loss of your own | `forward`, `mean`, `step` |
     | Move the weights yourself | `copy_weights`, `zeros`, `changing` |
     | Give each task group its own tasks | `my_slots`, `sum_over_groups` |
+    | Train several tasks' adapters at once | `SideBySide.with_twins` |
     | Differentiate through weights | `leaf_weights`, `gradients`, `accumulate`, `apply_gradients` |
 
     An example is its number in `corpus`. The ranks of a task group must make the same calls.
@@ -82,12 +85,12 @@ class Learner:
         """The tasks that the method's `task_source` has made, if it has one."""
         device = self.mesh.world.device
         on_gpu = device.type == "cuda"
-        self._dropout = (
+        self.dropout_generator = (
             torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
         )
         self._loss_totals = torch.zeros(2, len(corpus.names), device=device)
-        self._pairs = self._tokens = 0
-        self._micro_batches, self._most_tokens_kept = micro_batches, most_tokens_kept
+        self._work = np.zeros(2, int)  # pairs and tokens
+        self._micro_batches, self.most_tokens_kept = micro_batches, most_tokens_kept
         self._expected: dict[bytes, tuple[np.ndarray, Batch]] = {}
 
     # Examples
@@ -114,12 +117,16 @@ class Learner:
         parts = self.micro_batches(examples)
         for number, part in enumerate(parts):
             where = (*position, number) if len(parts) > 1 else position
-            outputs = self.forward(part, *where)
-            loss = self.mean(outputs, outputs.losses(), outputs.places >= 0, len(examples))
+            loss = self.loss(part, len(examples), *where)
             if part is parts[-1]:
-                self.step(loss, lr, outputs.kind)
+                self.step(loss, lr, self.kind_of(part[0]))
             else:
                 self.engine.accumulate(loss)
+
+    def loss(self, examples: np.ndarray, count: int, *position: int) -> Tensor:
+        """What `examples` add to the task kind's mean loss over a batch of `count`."""
+        outputs = self.forward(examples, *position)
+        return self.mean(outputs, outputs.losses(), outputs.places >= 0, count)
 
     def forward(
         self, examples: np.ndarray, *position: int, weights: Mapping[str, Tensor] | None = None
@@ -131,27 +138,25 @@ class Learner:
         expected = self._expected.pop(examples.tobytes(), None)
         places, batch = expected or self._my_part(examples)
         if places[0] >= 0:
-            self._pairs += len(places)
-            self._tokens += len(batch.ids)
+            self._work += len(places), len(batch.ids)
         kind = self.kind_of(examples[0])
         self.seed_dropout(*position)
         if weights is None:
             embeddings, logits = self.engine.forward(batch, kind.head_name)
         else:  # recomputation would run after `weights` have been swapped out again
             batch = replace(batch, recompute=False)
-            embeddings, logits = self._unsharded.forward_with(weights, batch, kind.head_name)
+            embeddings, logits = self.unsharded.forward_with(weights, batch, kind.head_name)
         facts = batch.targets, self.corpus.tasks[examples[places]], places
         return ShardOutputs(kind, embeddings, logits, *map(self.on_device, facts))
 
     def seed_dropout(self, *position: int) -> None:
         """`forward` does this itself. Call it before running the network in any other way."""
         masks = self.random(Purpose.DROPOUT, *position, self.mesh.shard)
-        self._dropout.manual_seed(int(masks.integers(2**62)))
+        self.dropout_generator.manual_seed(int(masks.integers(2**62)))
 
     def log_episode(self, examples: np.ndarray, loss: Tensor) -> None:
         """Log the work and the loss of one task's examples that did not go through `forward`."""
-        self._pairs += len(examples)
-        self._tokens += int(self.corpus.lengths[examples].sum())
+        self._work += len(examples), self.corpus.lengths[examples].sum()
         totals = torch.stack([loss.detach(), torch.ones_like(loss)])
         self._loss_totals[:, self.corpus.tasks[examples[0]]] += totals.to(self._loss_totals.device)
 
@@ -172,9 +177,13 @@ class Learner:
 
     def expect(self, examples: np.ndarray) -> None:
         """Get ready for a pass on `examples`, while the device is busy with the one before."""
-        places, batch = self._my_part(examples)
+        self.engine.network.backbone.prefetch(self.next_batch(examples))
+
+    def next_batch(self, examples: np.ndarray) -> Batch:
+        """The very batch that the next pass on `examples` will run."""
+        places, batch = self._expected.get(examples.tobytes()) or self._my_part(examples)
         self._expected = {examples.tobytes(): (places, batch)}
-        self.engine.network.backbone.prefetch(batch)
+        return batch
 
     def new_moments(self) -> Moments:
         """Fresh Adam state, which is in use from now on."""
@@ -201,6 +210,27 @@ class Learner:
         """The name of the last layer of a label head, as in `Weights`."""
         return self.engine.network.heads.output_layer(kind.head_name)
 
+    # Side by side
+
+    @property
+    def can_run_side_by_side(self) -> bool:
+        """Whether its steps can share the frozen encoder's matrix products with other learners'.
+
+        A CUDA graph holds one task's pass, and saves more than sharing would.
+        """
+        network = self.engine.network
+        return (
+            any(isinstance(module, LoraLinear) for module in network.modules())
+            and network.backbone.kernels in ("packed", "varlen")
+            and self.mesh.shards == self._micro_batches == 1
+        )
+
+    def twin(self) -> Learner:
+        """A learner with its own trained weights, which shares the frozen ones and the log."""
+        twin = copy.copy(self)
+        twin.engine, twin._expected = self.unsharded.twin(), {}
+        return twin
+
     # Ranks
 
     def my_slots(self, tasks: Sequence[np.ndarray]) -> list[int]:
@@ -224,12 +254,12 @@ class Learner:
 
     def leaf_weights(self) -> Weights:
         """The trained weights by name, as tensors that gradients can be taken for."""
-        views = self._unsharded.views(self.engine.weights)
+        views = self.unsharded.views(self.engine.weights)
         return {name: view.detach().requires_grad_() for name, view in views.items()}
 
     def embed(self, batch: Batch, head: str, weights: Mapping[str, Tensor]) -> Tensor:
         """The embeddings of any batch, under `leaf_weights`."""
-        return self._unsharded.forward_with(weights, batch, head)[0]
+        return self.unsharded.forward_with(weights, batch, head)[0]
 
     def gradients(
         self, loss: Tensor, weights: Mapping[str, Tensor], create_graph: bool = False
@@ -239,7 +269,7 @@ class Learner:
 
     def accumulate(self, loss: Tensor, weights: Mapping[str, Tensor]) -> None:
         """Add the gradient of `loss` for `leaf_weights` to that of `apply_gradients`."""
-        self._unsharded.accumulate(loss, weights)
+        self.unsharded.accumulate(loss, weights)
 
     def apply_gradients(self, lr: float, kinds: Collection[TaskKind | Head]) -> None:
         """Take one clipped AdamW step on what all task groups have accumulated.
@@ -247,11 +277,11 @@ class Learner:
         Of the heads, only those of `kinds` move.
         """
         heads = {one.name if isinstance(one, Head) else one.head_name for one in kinds}
-        self.sum_over_groups(self._unsharded.gradients)
-        self._unsharded.apply_gradients(lr, heads)
+        self.sum_over_groups(self.unsharded.gradients)
+        self.unsharded.apply_gradients(lr, heads)
 
     @property
-    def _unsharded(self) -> PlainEngine:
+    def unsharded(self) -> PlainEngine:
         return cast(PlainEngine, self.engine)
 
     def _my_part(self, examples: np.ndarray) -> tuple[np.ndarray, Batch]:
@@ -260,16 +290,15 @@ class Learner:
         if not len(places):  # ZeRO needs every rank in every pass
             places = np.array([-1])
         # Decided from the whole batch, because ZeRO 3 needs the same answer on every rank.
-        recompute = bool(lengths.sum() / shards > self._most_tokens_kept)
+        recompute = bool(lengths.sum() / shards > self.most_tokens_kept)
         return places, replace(self.corpus.batch(examples[places]), recompute=recompute)
 
     def take_totals(self) -> dict[str, float]:
         """For the loop: the losses and the work of all ranks since the last call."""
-        work = torch.tensor([self._pairs, self._tokens])
         on_device = torch.cat([self._loss_totals.flatten(), self.engine.scaler.overflows])
-        mine = torch.cat([on_device.cpu().double(), work])
+        mine = torch.cat([on_device.cpu().double(), torch.tensor(self._work)])
         self._loss_totals.zero_()
-        self._pairs = self._tokens = 0
+        self._work.fill(0)
         *totals, overflows, pairs, tokens = self.mesh.world.sum(mine).tolist()
         losses, counts = np.reshape(totals, (2, -1)).tolist()
         by_task = zip(self.corpus.names, losses, counts, strict=True)

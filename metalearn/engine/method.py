@@ -95,6 +95,10 @@ class Method[S: StageSettings](ABC):
         Reading those is the only point at which the host waits for the device.
         """
         self.step(step)
+        return self.finish_step(step)
+
+    def finish_step(self, step: int) -> dict[str, float]:
+        """The part of `take_step` that comes after `step`."""
         if self._average:
             decay = self.settings.ema_decay
             # Bias correction, as in Adam: the starting weights get no part in the average.

@@ -1,5 +1,6 @@
 """The engine for a group of one rank: plain torch, on flat buffers."""
 
+import copy
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import nullcontext
@@ -68,6 +69,25 @@ class PlainEngine(Engine):
         network.to(mesh.world.device)
         self._chunks, self._accumulating = list(self._cut_into_chunks()), False
 
+    def twin(self) -> PlainEngine:
+        """An engine for a copy of the network, which shares the frozen weights and the loss scale.
+
+        Its trained weights are to be set by the caller.
+        """
+        frozen = {id(one): one for one in self.network.parameters() if not one.requires_grad}
+        network = copy.deepcopy(self.network, frozen)
+        twin = PlainEngine(network, self.mesh, self._settings, self._working[0].dtype)
+        twin.scaler = self.scaler
+        return twin
+
+    def share_frozen_weights(self, other: PlainEngine) -> None:
+        """Use `other`'s frozen weights, from the same model, and let go of our copy of them."""
+        ours, theirs = self.network.hf_model, other.network.hf_model
+        words = ours.get_input_embeddings().weight  # each holds the rows that its own data needs
+        for name in self._frozen:
+            if (parameter := ours.get_parameter(name)) is not words:
+                parameter.data = theirs.get_parameter(name).data
+
     def views(self, flats: Flat) -> dict[str, Tensor]:
         """Each parameter's part of `flats`. With one rank in the group, that is all of it."""
         return {
@@ -105,7 +125,9 @@ class PlainEngine(Engine):
 
     def accumulate(self, loss: Tensor, weights: Mapping[str, Tensor] | None = None) -> None:
         """Add the gradient of `loss` for the parameters, or for `weights` that replaced them."""
-        gradients = _gradients(self.scaler.scaled(loss), weights or self._parameters)
+        self._add_gradients(_gradients(self.scaler.scaled(loss), weights or self._parameters))
+
+    def _add_gradients(self, gradients: Mapping[str, Tensor]) -> None:
         # The first gradient is copied: with mixed precisions, copy_ is one kernel and add_ is not.
         combine = torch.foreach.add_ if self._accumulating else torch.foreach.copy_
         combine([self._gradient_views[name] for name in gradients], list(gradients.values()))
@@ -118,14 +140,20 @@ class PlainEngine(Engine):
         self._accumulating = False
 
     def step(self, loss: Tensor, lr: float, head: str) -> None:
+        self.step_on(_gradients(self.scaler.scaled(loss), self._parameters), lr, head)
+
+    @property
+    def parameters(self) -> Mapping[str, Tensor]:
+        """The trained parameters of the network, in the precision that it runs in."""
+        return self._parameters
+
+    def step_on(self, gradients: Mapping[str, Tensor], lr: float, head: str) -> None:
+        """`step`, given the scaled loss's gradient for each of `parameters`."""
         if self._accumulating or self.scaler.enabled or self.mesh.world.device.type != "cpu":
-            self.accumulate(loss)
+            self._add_gradients(gradients)
             self.apply_gradients(lr, [head])
             return
-        gradients = {
-            name: gradient.reshape(-1)
-            for name, gradient in _gradients(loss, self._parameters).items()
-        }
+        gradients = {name: gradient.reshape(-1) for name, gradient in gradients.items()}
         room = torch.empty(_CHUNK["cpu"])
 
         def in_fp32(chunk: _Chunk) -> Tensor:

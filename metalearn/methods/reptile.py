@@ -3,6 +3,7 @@
 theta <- theta + beta * mean_i(theta_i - theta)        (Eq. 3)
 """
 
+import itertools
 import math
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from metalearn.data.sampling import Purpose, draw_rounds
 from metalearn.methods.episodic import Episodic, EpisodicSettings
 lazy from metalearn.engine.learner import Learner
 lazy from metalearn.engine.optimizer import Flat, State
+lazy from metalearn.engine.side_by_side import Fit, SideBySide
 
 _LATE_FALL = 0.3
 _SERIAL_DEFAULTS = {
@@ -85,9 +87,11 @@ class Reptile(Episodic[ReptileSettings]):
         self._theta: Flat = []
         self._delta = learner.zeros()
         self._velocity = learner.zeros() if settings.outer_momentum else None
-        self._moments_per_slot = settings.adam_state != "reset" and settings.update == "parallel"
-        adam_slots = learner.my_fixed_slots(settings.queue) if self._moments_per_slot else [0]
-        self._moments = {slot: learner.new_moments() for slot in adam_slots}
+        parallel, my_slots = settings.update == "parallel", learner.my_fixed_slots(settings.queue)
+        self._side_by_side = SideBySide.with_twins(learner, len(my_slots) if parallel else 1)
+        self._moments_per_slot = settings.adam_state != "reset" and parallel
+        owners = my_slots if self._moments_per_slot else range(len(self._side_by_side.learners))
+        self._moments = {owner: learner.new_moments() for owner in owners}
 
     @classmethod
     def runs_tasks_in_parallel(cls, settings: ReptileSettings) -> bool:
@@ -114,18 +118,44 @@ class Reptile(Episodic[ReptileSettings]):
         # Taken only now, because a checkpoint is loaded after the method is made.
         self._theta = self._theta or self.learner.copy_weights()
         slots = list(self._moments) if self._moments_per_slot else self.learner.my_slots(batches)
-        update = self.settings.update
-        for together in [slots] if update == "serial" else [[slot] for slot in slots]:
-            self._choose_adam_state(together[0])
+        if self.settings.update == "parallel":
+            for together in itertools.batched(
+                slots, len(self._side_by_side.learners), strict=False
+            ):
+                self._train_from_theta(together, batches, step)
+        else:
+            self._train_in_turn(slots, batches, step)
+        self.learner.sum_over_groups(self._delta)
+        self._outer_update(step)
+
+    def _train_from_theta(
+        self, slots: tuple[int, ...], batches: list[np.ndarray], step: int
+    ) -> None:
+        """Each slot's task trains weights of its own. Only with LoRA are there several at once."""
+        learners = dict(zip(slots, self._side_by_side.learners, strict=False))
+        for place, (slot, learner) in enumerate(learners.items()):
+            self._choose_adam_state(learner, slot if self._moments_per_slot else place)
+            if learner is not self.learner:
+                for weights, theta in learner.changing(self._theta):
+                    weights.copy_(theta)
+        for inner in range(self.settings.inner_steps):
+            self._side_by_side.fit(
+                [
+                    Fit(learner, batches[slot][inner], self.lr(step), (step, slot, inner))
+                    for slot, learner in learners.items()
+                ]
+            )
+        for learner in learners.values():
+            self._return_to_theta(learner, weight=1 / self.settings.queue)
+
+    def _train_in_turn(self, slots: list[int], batches: list[np.ndarray], step: int) -> None:
+        """All the tasks train one model."""
+        for together in [slots] if self.settings.update == "serial" else [[one] for one in slots]:
+            self._choose_adam_state(self.learner, 0)
             for inner in range(self.settings.inner_steps):
                 for slot in together:
                     self.learner.fit(batches[slot][inner], self.lr(step), step, slot, inner)
-            if update == "parallel":
-                self._return_to_theta(weight=1 / len(queue))
-        if update != "parallel":
-            self._return_to_theta(weight=1)
-        self.learner.sum_over_groups(self._delta)
-        self._outer_update(step)
+        self._return_to_theta(self.learner, weight=1)
 
     def inner_batches(self, task: str, step: int, slot: int) -> np.ndarray:
         """One row of examples for each inner step."""
@@ -138,15 +168,15 @@ class Reptile(Episodic[ReptileSettings]):
             ]
         )
 
-    def _choose_adam_state(self, slot: int) -> None:
-        moments = self._moments[slot if self._moments_per_slot else 0]
+    def _choose_adam_state(self, learner: Learner, owner: int) -> None:
+        moments = self._moments[owner]
         if self.settings.adam_state == "reset":
             moments.reset()
-        self.learner.use_moments(moments)
+        learner.use_moments(moments)
 
-    def _return_to_theta(self, weight: float) -> None:
+    def _return_to_theta(self, learner: Learner, weight: float) -> None:
         """Add `weight` x (theta_i - theta) to the outer step, and reset the weights to theta."""
-        for weights, theta, delta in self.learner.changing(self._theta, self._delta):
+        for weights, theta, delta in learner.changing(self._theta, self._delta):
             delta.add_(weights.sub_(theta), alpha=weight)
             weights.copy_(theta)
 

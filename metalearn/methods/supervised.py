@@ -10,6 +10,7 @@ from metalearn.data.sampling import Purpose
 from metalearn.engine.method import Method
 lazy from metalearn.engine.learner import Learner
 lazy from metalearn.engine.optimizer import State
+lazy from metalearn.engine.side_by_side import Fit
 
 
 class SupervisedSettings(StageSettings):
@@ -41,7 +42,10 @@ class Supervised(Method[SupervisedSettings]):
         return self._moments.named("adam")
 
     def step(self, step: int) -> None:
-        self.learner.fit(self.batch(step), self.lr(step), step)
+        self.fit_of(step).run()
+
+    def fit_of(self, step: int) -> Fit:
+        return Fit(self.learner, self.batch(step), self.lr(step), (step,))
 
     def look_ahead(self, step: int) -> None:
         self.learner.expect(self.learner.micro_batches(self.batch(step))[0])

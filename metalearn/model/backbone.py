@@ -1,6 +1,7 @@
 """The encoder, run by the fastest kernels that give its results."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ class Backbone:
         self.packs = can_pack(encoder.config)
         """Whether it runs without padding. Other encoders take their own forward pass."""
         self._kernels: Kernels = "packed"
+        self.run_ahead: dict[Batch, Callable[[], Tensor]] = {}
+        """What gives the last states of a batch that has already run, beside other tasks'."""
 
     @property
     def kernels(self) -> Kernels:
@@ -41,6 +44,8 @@ class Backbone:
     def last_states(self, batch: Batch, first_only: bool = False) -> Tensor:
         """With `first_only`, a packed encoder returns each sequence's first token alone."""
         encoder = self._encoder
+        if batch in self.run_ahead:
+            return self.run_ahead.pop(batch)()
         if not self.packs:
             return padded_last_states(encoder, batch)
         top = encoder.encoder.layer[-1]

@@ -30,8 +30,10 @@ class LoraLinear(nn.Module):
         self.is_transposed = is_transposed(layer)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight.T if self.is_transposed else self.weight
-        return self.add_update(input, F.linear(input, weight, self.bias))
+        return self.add_update(input, self.frozen_output(input))
+
+    def frozen_output(self, input: Tensor) -> Tensor:
+        return F.linear(input, self.weight.T if self.is_transposed else self.weight, self.bias)
 
     def add_update(self, input: Tensor, output: Tensor) -> Tensor:
         """Return the frozen layer's `output` for `input`, plus the low-rank term."""

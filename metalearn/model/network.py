@@ -56,6 +56,10 @@ class Network(nn.Module):
             return means, self.classify(batch, head, states)[1]
         return self.classify(batch, head)
 
+    def reads_first_tokens(self, head: str) -> bool:
+        """Whether `forward` asks a packed encoder for each sequence's first token alone."""
+        return head not in (*HEAD_MODULES, RIDGE_HEAD.name) and not self.embeds_by_mean
+
     def classify(
         self, batch: Batch, head: str, last_states: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
