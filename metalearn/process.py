@@ -1,7 +1,13 @@
 """Process-wide tuning, for processes that run only metalearn. Apply it before importing torch."""
 
+import atexit
 import gc
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from metalearn.lazy_transformers import import_transformers_lazily
 
 
 def tune_process() -> None:
@@ -10,3 +16,27 @@ def tune_process() -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # By default, garbage collection takes a quarter of the time to import torch and transformers.
     gc.set_threshold(50_000)
+    import_transformers_lazily()
+
+
+@contextmanager
+def exiting_quickly() -> Iterator[None]:
+    """If the body exits with status 0, skip freeing objects one by one, which takes over a second.
+
+    Threads are still joined, and the exit handlers that the body registers still run.
+    """
+    succeeded = False
+
+    @atexit.register
+    def leave() -> None:
+        if succeeded:
+            with suppress(OSError, ValueError):  # the usual exit reports output that is lost
+                sys.stdout.flush()
+                sys.stderr.flush()
+                os._exit(0)
+
+    try:
+        yield
+    except SystemExit as stop:
+        succeeded = not stop.code
+        raise

@@ -8,7 +8,7 @@ from tests.helpers import ROOT
 
 LAYERS = [
     {"errors", "files", "formats", "messages", "paths", "process", "records"}
-    | {"credentials", "out_of_memory", "user_code"},
+    | {"credentials", "lazy_transformers", "out_of_memory", "user_code"},
     {"config"},
     {"data"},
     {"model"},
@@ -79,3 +79,17 @@ def test_a_deprecated_call_of_ours_is_an_error_in_every_process(category):
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 1
     theirs = script.replace("metalearn.engine", "deepspeed.comm")
     assert subprocess.run([sys.executable, "-c", theirs], capture_output=True).returncode == 0
+
+
+def test_a_command_loads_a_model_without_importing_the_compiler(tiny):
+    script = f"""
+import sys
+from metalearn.process import tune_process
+tune_process()
+import torch, transformers
+model = transformers.AutoModel.from_pretrained({str(tiny())!r})
+model(torch.ones(1, 3).long())
+assert not {{"torch._dynamo", "triton", "scipy.optimize", "sklearn"}} & sys.modules.keys()
+assert torch.compiler.disable.__module__ == "torch.compiler" and "_dynamo" not in vars(torch)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -31,7 +31,7 @@ from metalearn.cli.common import TAKES_SETTINGS
 from metalearn.errors import EXIT_INTERRUPTED, Interrupted, TrialStopped, UserError
 from metalearn.messages import show_messages
 from metalearn.out_of_memory import explaining_memory
-from metalearn.process import tune_process
+from metalearn.process import exiting_quickly, tune_process
 
 app = typer.Typer(
     help="Meta-learn from other languages and tasks, and measure what transfers.",
@@ -72,7 +72,7 @@ def main() -> None:
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     show_messages(quiet=os.environ.get("RANK", "0") != "0")
     try:
-        with explaining_memory("the command"):
+        with exiting_quickly(), explaining_memory("the command"):
             app(prog_name="metalearn")
     except TrialStopped as stop:  # an agent gives up after a few trials that exit with an error
         print(stop, file=sys.stderr)
