@@ -48,7 +48,7 @@ sweep: install  ## Create the W&B sweep SWEEP and start agents
 doctor: install  ## Check the install and devices, and try GRID's layouts on the cluster
 	$(metalearn) doctor "$(GRID)" $(cluster) $(ARGS)
 
-bench: install  ## Time each workload beside stock transformers
+bench: $(VENV)/installed-dev  ## Time each workload beside stock transformers
 	$(VENV)/bin/python -m benchmarks.compare $(ARGS)
 
 gpu-check: $(VENV)/installed-dev  ## Check and time everything on a GPU, offline, in under 9 minutes

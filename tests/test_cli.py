@@ -68,6 +68,13 @@ def test_bench_does_the_stated_work(tiny, capsys, workload, pairs):
     assert figures["seconds_per_step"] > 0 and figures["peak_rss_gib"] > 0
 
 
+def test_bench_with_lora_does_the_same_work(tiny, command):
+    data = ["sources=demo", f"tasks.nli-en.train={SAMPLE / 'en.train.tsv'}", f"model={tiny()}"]
+    full, lora = (command("bench", "reptile", *more, *data) for more in ([], ["--lora", 4]))
+    assert (full["lora"], lora["lora"]) == (None, 4)
+    assert lora["tokens_per_step"] == full["tokens_per_step"]
+
+
 def test_copied_configs_work_and_are_never_overwritten(tmp_path):
     copies = cli_json("configs", tmp_path / "mine")
     grid, profile = f"{copies['configs']}/grids/demo.yaml", f"{copies['slurm']}/site.yaml"

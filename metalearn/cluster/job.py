@@ -16,7 +16,7 @@ from metalearn.tasks import KINDS
 from metalearn.tracking.runs import tracked_stage
 lazy from metalearn.engine.selftest import check_collectives
 lazy from metalearn.engine.world import World
-lazy from metalearn.training.bench import time_scoring, time_training
+lazy from metalearn.runs.bench import time_scoring, time_training
 
 Action = Literal["run", "time steps", "time scoring", "check"]
 

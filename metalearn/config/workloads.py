@@ -8,11 +8,12 @@ from metalearn.config.settings import Experiment
 
 
 def workload_experiment(
-    workload: str, shot: int, timed_steps: int, changes: Mapping[str, Any]
+    workload: str, shot: int, timed_steps: int, changes: Mapping[str, Any], lora: int | None = None
 ) -> Experiment:
     steps = timed_steps + 1  # the first warms up
-    episodic = {"method": workload, "shot": shot, "steps": steps}
-    on_target = {"train": None, "target": "nli-fa", "finetune": {"steps": steps}}
+    stage = {"steps": steps, "lora": {"rank": lora} if lora else None}
+    episodic = stage | {"method": workload, "shot": shot}
+    on_target = {"train": None, "target": "nli-fa", "finetune": stage}
     settings: dict[str, dict[str, Any]] = {
         # The paper's update, as the reference implementation in the benchmark computes it.
         "reptile": {

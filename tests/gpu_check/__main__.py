@@ -31,11 +31,11 @@ _ENVIRONMENT = {
 _FP32 = [(name, "fp32") for name in ("nli", "protonet", "reptile")]
 _HALF = [("nli", "bf16"), ("nli", "fp16"), ("reptile", "fp16"), ("reptile", "bf16")]
 _WITHOUT_ZERO = [(name, "fp32") for name in ("maml", "ridge", "dreca")]
-_WORKLOADS = [("reptile", 1), ("reptile", 8), ("protonet", 8), ("finetune", 8), ("evaluate", 8)]
+_WORKLOADS = ("reptile-1", "reptile-8", "lora-1", "lora-8", "protonet-8", "finetune", "evaluate")
 # A dry run leaves these out. Each runs the same code of this package as another check.
 _REPEATS = (
     *("ranks-task", "ranks-zero-1", "ranks-zero-2", "ranks-groups", "defaults-fp16", "train-bert"),
-    *("resume-protonet", "resume-ridge", "failed-capture", "time-reptile-8"),
+    *("resume-protonet", "resume-ridge", "failed-capture", "time-reptile-8", "time-lora-8"),
 )
 
 
@@ -71,10 +71,7 @@ def checks(machine):
         layout("groups-of-shards", 4, 2, 3, [("reptile", "fp32"), ("reptile", "bf16")]),
         check("kernel-tests", "one_rank:kernel_tests", "not cannot_be_captured"),
         check("failed-capture", "one_rank:kernel_tests", "cannot_be_captured"),
-        *(
-            check(f"time-{name}-{shot}", "timing:beside_stock", name, shot, alone=True)
-            for name, shot in _WORKLOADS
-        ),
+        *(check(f"time-{name}", "timing:beside_stock", name, alone=True) for name in _WORKLOADS),
     ]
     return [one for one in every if not (machine.dry_run and one.name.startswith(_REPEATS))]
 

@@ -1,25 +1,16 @@
-"""The workloads of `metalearn bench`, beside tuned stock code. A dry run times the CPU."""
+"""The workloads of `make bench`, beside tuned stock code. A dry run times the CPU."""
 
-import gc
+import statistics
 
-import torch
-
-from benchmarks.stock import time_stock
-from metalearn.cluster.experiment import time_stage
-from metalearn.config.workloads import workload_experiment
+from benchmarks.compare import WORKLOADS
+from benchmarks.turns import take_turns
 
 
-def beside_stock(machine, workload, shot, figures):
-    steps, settings = 1 if machine.dry_run else 20, machine.full_size("timing")
-    experiment = workload_experiment(workload, shot, steps, settings)
-    ours = time_stage(experiment, "time scoring" if workload == "evaluate" else "time steps")
-    figures |= {"ms": round(1000 * ours["seconds_per_step"], 1), "GiB": ours["peak_gpu_gib"]}
-    gc.collect()
-    if not machine.dry_run:
-        torch.cuda.reset_peak_memory_stats()
-    stock = time_stock(workload, True, shot, steps, settings)
+def beside_stock(machine, name, figures):
+    rounds = 1 if machine.dry_run else 20
+    timings = take_turns(WORKLOADS[name][1], rounds, machine.full_size("timing"))
     figures |= {
-        "stock ms": round(1000 * stock["seconds_per_step"], 1),
-        "stock GiB": stock["peak_gpu_gib"],
-        "ratio": round(stock["seconds_per_step"] / ours["seconds_per_step"], 1),
+        "ms": round(1000 * statistics.median(timings.ours), 1),
+        "stock ms": round(1000 * statistics.median(timings.stock), 1),
+        "ratio": round(statistics.median(timings.ratios), 1),
     }

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 
 from metalearn.config.settings import Runtime
-from metalearn.data.corpus import Corpus
-from metalearn.engine.scoring import Scorer
 from metalearn.engine.signals import StopRequest
 from metalearn.engine.world import World, resolve_precision
 from metalearn.errors import Interrupted
-from metalearn.model.kernels.choice import choose_kernels
-from metalearn.model.loading import load_model
-from metalearn.model.network import Network
+from metalearn.evaluation.frozen import FrozenModel
+from metalearn.model.pretrained import read_description
 from metalearn.training.assemble import assemble
 from metalearn.training.stage import Stage
+
+Step = Callable[[int], dict[str, float]]
+"""Takes the step with this number, waits for the device and all ranks, and counts its work."""
 
 
 def time_training(
@@ -26,33 +26,36 @@ def time_training(
 ) -> dict[str, Any]:
     with assemble(stage, runtime, world) as training:
         method, mesh = training.method, training.method.engine.mesh
-        figures = _timed(method.take_step, method.steps, training.scorer, stop)
+        figures = _timed(method.take_step, method.steps, stage, world, stop)
     return figures | {"delta_bytes_per_step": mesh.bytes_summed * mesh.shards // method.steps}
 
 
 def time_scoring(stage: Stage, runtime: Runtime, world: World, stop: StopRequest) -> dict[str, Any]:
-    """A step scores the target's test rows, as each scoring on dev does."""
+    step = scoring_step(stage, runtime, world)
+    return _timed(step, stage.recipe.settings["steps"], stage, world, stop)
+
+
+def scoring_step(stage: Stage, runtime: Runtime, world: World) -> Step:
+    """A step scores the target's test rows as an evaluation does, and so rechecks close calls.
+
+    A model with no head for the target gets a random one.
+    """
     assert stage.target_data
-    network = Network(load_model(stage.pretrained, stage.heads), stage.heads)
-    dtype = resolve_precision(stage.recipe.precision, world)
-    network.backbone.kernels = choose_kernels(
-        runtime.kernels, network.hf_model.config, world.device, dtype, world.any
+    kind, store = stage.target_data.kind, stage.target_data.store("test")
+    has_head = kind.choose_head(read_description(stage.pretrained).heads)
+    model = FrozenModel(
+        stage.pretrained,
+        world,
+        stage.recipe.precision,
+        runtime.kernels,
+        new_head=None if has_head else kind.own_head,
     )
-    scorer = Scorer(network, world, dtype)
-    model, kind = scorer.of(network.weights()), stage.target_data.kind
-    corpus = Corpus({"test": stage.target_data.store("test")})
-
-    def step(_: int) -> dict[str, float]:
-        return {"pairs": len(model.outputs(corpus, kind)), "tokens": int(corpus.lengths.sum())}
-
-    return _timed(step, stage.recipe.settings["steps"], scorer, stop)
+    return lambda _: {"pairs": len(model.outputs(store, kind)), "tokens": int(store.lengths.sum())}
 
 
-def _timed(
-    step: Callable[[int], dict[str, float]], steps: int, scorer: Scorer, stop: StopRequest
-) -> dict[str, Any]:
-    """Time every step but the first. `step` must wait for the device and for all ranks."""
-    world, timed = scorer.world, []
+def _timed(step: Step, steps: int, stage: Stage, world: World, stop: StopRequest) -> dict[str, Any]:
+    """Time every step but the first."""
+    timed = []
     for number in range(steps):
         if world.any(bool(stop)):
             raise Interrupted("the benchmark was stopped")
@@ -69,6 +72,6 @@ def _timed(
         "peak_rss_gib": round(float(world.each(rss_kib).max()) / 2**20, 1),
         "peak_gpu_gib": round(float(world.each(on_gpu).max()) / 2**30, 1),
         "device": world.device.type,
-        "precision": str(scorer.dtype).removeprefix("torch."),
+        "precision": str(resolve_precision(stage.recipe.precision, world)).removeprefix("torch."),
         "ranks": world.size,
     }
