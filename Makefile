@@ -65,8 +65,9 @@ tuner: install  ## Meta-learn the ridge head's tuner again, and put it in the pa
 	$(metalearn) grid ridge-head out="$(OUT)" $(ARGS)
 	$(VENV)/bin/python results/ship_tuner.py "$(OUT)"
 
+# Three workers keep two cores busy, because many tests wait for SLURM or for other processes.
 test: $(VENV)/installed-dev  ## Run the tests
-	$(VENV)/bin/python -m pytest --numprocesses=2 --dist=loadgroup $(ARGS)
+	$(VENV)/bin/python -m pytest --numprocesses=3 --dist=loadgroup $(ARGS)
 
 lint: $(VENV)/installed-dev  ## Run ruff and mypy
 	$(VENV)/bin/ruff check .
