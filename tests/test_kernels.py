@@ -21,7 +21,7 @@ from metalearn.errors import UserError
 from metalearn.model.copies import for_scoring
 from metalearn.model.description import Head
 from metalearn.model.kernels import choice, graphs, packed, varlen
-from metalearn.model.kernels.attention import positions_in_sequence
+from metalearn.model.kernels.attention import ScoreRules, positions_in_sequence
 from metalearn.model.loading import load_model
 from metalearn.model.network import Network
 from metalearn.runs.prepare import Preparer
@@ -81,7 +81,7 @@ def test_accumulation_changes_nothing(base, method, monkeypatch):
 
 @pytest.mark.parametrize(
     ("method", "model_type"),
-    [("reptile", "bert"), ("protonet", "xlm-roberta"), ("protonet", "electra")],
+    [("reptile", "bert"), ("protonet", "xlm-roberta"), ("protonet", "modernbert")],
 )
 def test_recomputation_changes_nothing_even_with_dropout(base, tiny, method, model_type):
     settings = settings_for(base, method) | {"model": str(tiny(model_type)), "dropout": 0.1}
@@ -99,7 +99,7 @@ def method_of():
     return made
 
 
-@pytest.mark.parametrize("model_type", ["xlm-roberta", "electra"])
+@pytest.mark.parametrize("model_type", ["xlm-roberta", "modernbert", "megatron-bert"])
 def test_recomputation_starts_by_itself_and_keeps_far_less(
     base, tiny, method_of, monkeypatch, model_type
 ):
@@ -174,14 +174,22 @@ def test_the_next_batch_is_prefetched_before_its_step(base, method_of, method, m
         method.step(2)
 
 
-def attention_under_a_mask(by_head, edges, _longest, _dropout, scale):
+def attention_under_a_mask(by_head, edges, _longest, _dropout, scale, rules):
     """What FlashAttention's kernel computes, in any precision and on any device."""
     query, key, value = (tokens.transpose(0, 1) for tokens in by_head)
     asking, asked = (
-        (torch.arange(tokens.shape[1], device=DEVICE)[:, None] >= bounds).sum(1)
+        (torch.arange(tokens.shape[1], device=query.device)[:, None] >= bounds).sum(1)
         for tokens, bounds in zip((query, key), edges, strict=True)
     )
-    scores = (query @ key.mT * scale).masked_fill(asking[:, None] != asked, -torch.inf)
+    hidden = asking[:, None] != asked
+    apart = torch.arange(len(asking), device=query.device)[:, None] - torch.arange(
+        len(asked), device=query.device
+    )
+    if rules.causal:
+        hidden |= apart < 0
+    if rules.reach is not None:
+        hidden |= apart.abs() > rules.reach
+    scores = (query @ key.mT * scale).masked_fill(hidden, -torch.inf)
     return (scores.softmax(-1) @ value).transpose(0, 1)
 
 
@@ -212,8 +220,8 @@ def attention_that_fails(*_):
     raise RuntimeError("no kernel image is available")
 
 
-def attention_that_fails_with_dropout(by_head, edges, longest, dropout, scale):
-    context = attention_under_a_mask(by_head, edges, longest, dropout, scale)
+def attention_that_fails_with_dropout(by_head, edges, longest, dropout, *rest):
+    context = attention_under_a_mask(by_head, edges, longest, dropout, *rest)
     return context * torch.nan if dropout else context
 
 
@@ -403,8 +411,9 @@ def test_the_call_to_flash_attention_fits_its_schema_and_has_a_gradient():
             torch.empty(n, 64, device="meta", dtype=torch.bfloat16, requires_grad=True)
             for n in (queries, 16)
         )
-        context = attend(query, key, key, torch.nn.Dropout(0.1))
-        assert context.shape == query.shape and context.grad_fn is not None
+        for rules in (ScoreRules(), ScoreRules(causal=True, reach=3)):
+            context = attend(query, key, key, torch.nn.Dropout(0.1), rules)
+            assert context.shape == query.shape and context.grad_fn is not None
 
 
 def test_buckets_are_few_and_waste_little():

@@ -16,7 +16,7 @@ SIZES = {
 }
 
 
-DECODERS = ("gpt2", "llama", "olmo")
+DECODERS = ("gpt2", "llama", "mistral", "olmo", "qwen2", "qwen3")
 _TRANSFORMER = {
     "decoder_layers": 2,
     "decoder_attention_heads": 3,
@@ -24,7 +24,7 @@ _TRANSFORMER = {
     "decoder_ffn_dim": 23,
     "init_std": 0.2,
 }
-_OWN_SIZES = {
+OWN_SIZES = {
     "albert": {"embedding_size": 10},
     "bart": _TRANSFORMER,
     "deberta-v2": {
@@ -32,11 +32,26 @@ _OWN_SIZES = {
         "relative_attention": True,
         "pos_att_type": ["p2c", "c2p"],
         "norm_rel_ebd": "layer_norm",
-        "conv_kernel_size": 3,
+        "position_buckets": 8,
+        "share_att_key": True,
     },
     "distilbert": {"hidden_dim": 23},
-    "llama": {"num_key_value_heads": 3},
-    "modernbert": {"cls_token_id": 0, "sep_token_id": 2, "local_attention": 8},
+    "llama": {"num_key_value_heads": 1},
+    "mistral": {"num_key_value_heads": 3, "sliding_window": 5},
+    "modernbert": {
+        "cls_token_id": 0,
+        "sep_token_id": 2,
+        "local_attention": 8,
+        "classifier_pooling": "mean",
+    },
+    "qwen2": {
+        "num_key_value_heads": 1,
+        "use_sliding_window": True,
+        "sliding_window": 5,
+        "max_window_layers": 1,
+    },
+    "qwen3": {"num_key_value_heads": 1, "head_dim": 4},
+    "rembert": {"input_embedding_size": 10},
     "t5": {"d_kv": 6, "d_ff": 23, "num_decoder_layers": 2, "decoder_start_token_id": 1},
 }
 
@@ -72,7 +87,7 @@ def write_model(folder, model_type="xlm-roberta", files="*.tsv", topics=False, *
     tokens = {"vocab_size": len(vocabulary), "pad_token_id": None if model_type in DECODERS else 1}
     if model_type in (*DECODERS, "modernbert", "t5"):
         tokens |= {"bos_token_id": 0, "eos_token_id": 2}
-    settings = SIZES | tokens | _OWN_SIZES.get(model_type, {}) | settings
+    settings = SIZES | tokens | OWN_SIZES.get(model_type, {}) | settings
     config = AutoConfig.for_model(model_type, initializer_range=0.2, **settings)
     torch.manual_seed(0)
     AutoModel.from_config(config).save_pretrained(folder)

@@ -1,7 +1,7 @@
 """The encoder, run by the fastest kernels that give its results."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,9 +9,12 @@ from torch import Tensor
 
 from metalearn.config.settings import Kernels
 from metalearn.data.corpus import Batch
+from metalearn.model.kernels.families import can_pack, can_use_flash
 from metalearn.model.kernels.graphs import GraphedEncoder
-from metalearn.model.kernels.packed import can_pack, packed_states, prefetch_inputs
+from metalearn.model.kernels.length_groups import in_length_groups
+from metalearn.model.kernels.packed import packed_states, prefetch_inputs, trained_weights
 from metalearn.model.kernels.padded import padded_last_states, padded_states
+from metalearn.model.pooling import classifier_pooling, pool_for_classifier
 
 
 class Backbone:
@@ -24,6 +27,8 @@ class Backbone:
         self._kernels: Kernels = "packed"
         self.run_ahead: dict[Batch, Callable[[], Tensor]] = {}
         """What gives the last states of a batch that has already run, beside other tasks'."""
+        self.splits_batches = False
+        """Whether a padded batch may train in several passes. Under ZeRO, ranks keep in step."""
 
     @property
     def kernels(self) -> Kernels:
@@ -32,14 +37,14 @@ class Backbone:
 
     @kernels.setter
     def kernels(self, kernels: Kernels) -> None:
-        self._kernels = kernels
+        self._kernels = kernels if can_use_flash(self._encoder.config) else "packed"
         self.packs = self.packs and kernels != "padded"
 
     def all_states(self, batch: Batch) -> list[Tensor]:
         """Every token's state, after the embeddings and after each layer."""
         if self.packs:
             return packed_states(self._encoder, batch, varlen=self.kernels in ("varlen", "graphs"))
-        return padded_states(self._encoder, batch)
+        return list(self.run_padded(functools.partial(padded_states, self._encoder), batch))
 
     def last_states(self, batch: Batch, first_only: bool = False) -> Tensor:
         """With `first_only`, a packed encoder returns each sequence's first token alone."""
@@ -47,13 +52,32 @@ class Backbone:
         if batch in self.run_ahead:
             return self.run_ahead.pop(batch)()
         if not self.packs:
-            return padded_last_states(encoder, batch)
-        top = encoder.encoder.layer[-1]
-        learning = encoder.training and any(one.requires_grad for one in top.parameters())
-        whole_training_pass = learning and torch.is_grad_enabled() and not batch.recompute
-        if self.kernels == "graphs" and whole_training_pass:
+            return self.run_padded(lambda part: [padded_last_states(encoder, part)], batch)[0]
+        whole_training_pass = encoder.training and torch.is_grad_enabled() and not batch.recompute
+        if (
+            self.kernels == "graphs"
+            and whole_training_pass
+            and any(True for _ in trained_weights(encoder))
+        ):
             return self._graphed(batch, first_only)
         return packed_states(encoder, batch, first_only, self.kernels in ("varlen", "graphs"))[-1]
+
+    def pooled_states(self, batch: Batch, last_states: Tensor | None = None) -> Tensor:
+        """The state of each sequence that a packed model's classifier reads."""
+        if last_states is None:
+            if classifier_pooling(self._encoder.config) == "first":
+                return self.last_states(batch, first_only=True)
+            last_states = self.last_states(batch)
+        return pool_for_classifier(self._encoder.config, last_states, batch)
+
+    def run_padded(
+        self, run: Callable[[Batch], Sequence[Tensor]], batch: Batch
+    ) -> Sequence[Tensor]:
+        """Scoring sorts its batches already. On a GPU, the host would pay for each pass."""
+        encoder = self._encoder
+        if self.splits_batches and encoder.training and encoder.device.type == "cpu":
+            return in_length_groups(run, batch)
+        return run(batch)
 
     def prefetch(self, batch: Batch) -> None:
         """Send a batch to the device ahead of its pass."""

@@ -13,7 +13,7 @@ from metalearn.paths import exists
 lazy from metalearn.model.trial import Trial
 
 # Raise this when the trial, or the code that it tries, changes.
-_VERSION = 2
+_VERSION = 3
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from metalearn.model.description import HEAD_MODULES, Head
+from metalearn.model.kernels.families import DECODERS
 
 LABEL_HEADS = "label_heads"
 """The module that holds the output layers of the second and later label sets."""
@@ -37,15 +38,10 @@ class Heads:
     def output_module(self, head: str) -> nn.Module:
         return self._hf_model.get_submodule(self.output_layer(head))
 
-    def classify_first_tokens(self, states: Tensor, head: str) -> tuple[Tensor, Tensor]:
-        """For BERT and its relatives: the classifier's hidden layer, and the logits."""
-        hf_model, output = self._hf_model, self.output_module(head)
-        if hf_model.config.model_type == "bert":
-            hidden = hf_model.base_model.pooler(states[:, None])
-            return hidden, output(hf_model.dropout(hidden))
-        classifier = hf_model.classifier
-        hidden = classifier.dense(classifier.dropout(states)).tanh()
-        return hidden, output(classifier.dropout(hidden))
+    def classify_pooled(self, states: Tensor, head: str) -> tuple[Tensor, Tensor]:
+        """A packed model's hidden layer and logits, from one state for each sequence."""
+        hidden, dropout = _hidden_layer(self._hf_model, states)
+        return hidden, self.output_module(head)(dropout(hidden) if dropout else hidden)
 
     def span_logits(self, states: Tensor) -> Tensor:
         """Each token's start and end logits."""
@@ -68,6 +64,27 @@ class Heads:
             return self._names_of_first
         of_labels = self._names_of_first.union(self._later_label_heads)
         return of_labels | {"span"} if self._shares_hidden_layer else of_labels
+
+
+def _hidden_layer(hf_model: Any, states: Tensor) -> tuple[Tensor, nn.Module | None]:
+    """What the architecture's classifier makes of `states`, and the dropout that follows."""
+    encoder = hf_model.base_model
+    match hf_model.config.model_type:
+        case decoder if decoder in DECODERS:
+            return states, None
+        case "bert" | "rembert":
+            return encoder.pooler(states[:, None]), hf_model.dropout
+        case "albert":
+            return encoder.pooler(states).tanh(), hf_model.dropout
+        case "deberta-v2":
+            return hf_model.pooler(states[:, None]), hf_model.dropout
+        case "distilbert":
+            return hf_model.pre_classifier(states).relu(), hf_model.dropout
+        case "modernbert":
+            return hf_model.head(states), hf_model.drop
+    classifier = hf_model.classifier
+    activation = getattr(classifier, "activation", Tensor.tanh)
+    return activation(classifier.dense(classifier.dropout(states))), classifier.dropout
 
 
 def in_encoder(hf_model: Any, parameter: str) -> bool:

@@ -1,6 +1,7 @@
 """The model that is trained and scored: a backbone and its heads, as one torch module."""
 
 from collections.abc import MutableMapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from metalearn.data.corpus import Batch
 from metalearn.model.backbone import Backbone
 from metalearn.model.description import HEAD_MODULES, RIDGE_HEAD, Head
 from metalearn.model.heads import Heads
+from metalearn.model.kernels.choice import packs_correctly
 from metalearn.model.kernels.dropout import replace_dropout
 from metalearn.model.kernels.padded import classify_padded, pad_tokens
 from metalearn.model.pooling import pool, pool_layers
@@ -29,6 +31,8 @@ class Network(nn.Module):
         replace_dropout(hf_model)
         self.hf_model = hf_model
         self.backbone = Backbone(hf_model.base_model)
+        if not packs_correctly(hf_model.config):
+            self.backbone.kernels = "padded"
         self.heads = Heads(hf_model, heads)
         self.embeds_by_mean = False
         """Whether a classifier's embedding is its mean token, at length 1."""
@@ -65,14 +69,12 @@ class Network(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """A label head's hidden layer and logits. A packed encoder reuses `last_states`."""
         if self.backbone.packs:
-            if last_states is None:
-                states = self.backbone.last_states(batch, first_only=True)
-            else:
-                states = last_states[to_device(batch.starts, last_states.device)]
-            embeddings, logits = self.heads.classify_first_tokens(states, head)
+            states = self.backbone.pooled_states(batch, last_states)
+            embeddings, logits = self.heads.classify_pooled(states, head)
         else:
             own, asked = map(self.heads.output_module, ("classifier", head))
-            embeddings, logits = classify_padded(self.hf_model, own, batch)
+            classify = partial(classify_padded, self.hf_model, own)
+            embeddings, logits = self.backbone.run_padded(classify, batch)
             if asked is not own:
                 logits = asked(embeddings)
         return embeddings.float(), logits.float()

@@ -1,11 +1,14 @@
 """From the states of a text's tokens to a few vectors for the whole text."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from metalearn.data.corpus import Batch
+from metalearn.model.kernels.families import DECODERS
 from metalearn.model.transfer import to_device
 
 POOLED_VIEWS = 4
@@ -16,6 +19,31 @@ def pool(states: Tensor, lengths: np.ndarray, how: str = "mean") -> Tensor:
     on_device = to_device(lengths, states.device)
     # `unsafe` skips a check of the lengths, which would make the host wait for the device.
     return torch.segment_reduce(states.float(), how, lengths=on_device, unsafe=True)
+
+
+def classifier_pooling(config: Any) -> str:
+    """What a packed model's classifier reads: the `first` token, the `last`, or their `mean`."""
+    if config.model_type in DECODERS:
+        return "last"
+    return (
+        "mean"
+        if config.model_type == "modernbert" and config.classifier_pooling == "mean"
+        else "first"
+    )
+
+
+def pool_for_classifier(config: Any, states: Tensor, batch: Batch) -> Tensor:
+    """From every token's state to the one for each sequence that the classifier reads."""
+    how, rows = classifier_pooling(config), batch.starts
+    if how == "mean":  # as a product, because `pool` has no second derivative
+        sequences = np.arange(len(rows))
+        owners = to_device(sequences.repeat(batch.lengths), states.device)
+        members = (owners == to_device(sequences, states.device)[:, None]).float()
+        return (members @ states.float() / members.sum(1, keepdim=True)).to(states.dtype)
+    if how == "last":  # as in transformers, it is the last that is not the padding token
+        places = np.arange(len(batch.ids)) * (batch.ids != config.pad_token_id)
+        rows = np.maximum(np.maximum.reduceat(places, rows), rows)
+    return states.index_select(0, to_device(rows, states.device))
 
 
 def pool_layers(states: Sequence[Tensor], lengths: np.ndarray) -> Tensor:

@@ -51,6 +51,13 @@ _WEIGHTS = ("model.safetensors", "model-*.safetensors", "model.safetensors.index
 _TOKENIZER = ("*token*.json", "vocab.*", "merges.txt", "*.model", "*.codes")
 
 
+def position_before_first(model_type: str, pad_token_id: int | None) -> int | None:
+    """The padding token's id, for a model that counts positions on from it and not from 0."""
+    if model_type == "mpnet":  # its id is 1, whatever the configuration says
+        return 1
+    return (pad_token_id or 0) if model_type in _POSITIONS_AFTER_PADDING else None
+
+
 @dataclass(frozen=True)
 class Pretrained:
     """A model's folder on this machine."""
@@ -104,11 +111,8 @@ class Pretrained:
         positions = self._first_of("max_position_embeddings", "n_positions", "max_seq_len")
         if not positions or positions < 0:
             return None
-        if self.config["model_type"] == "mpnet":  # its id is 1, whatever the configuration says
-            return positions - 2
-        if self.config["model_type"] in _POSITIONS_AFTER_PADDING:
-            return positions - (self.config.get("pad_token_id", 1) or 0) - 1
-        return positions
+        start = position_before_first(self.config["model_type"], self.config.get("pad_token_id", 1))
+        return positions if start is None else positions - start - 1
 
     def _first_of(self, *keys: str) -> int | None:
         return next((self.config[key] for key in keys if type(self.config.get(key)) is int), None)

@@ -75,6 +75,7 @@ def assemble(
         world.any,
         can_capture=mesh.shards == 1,
     )
+    network.backbone.splits_batches = mesh.shards == 1
     scorer = Scorer(without_weights(network), world, dtype)
     if settings.lora:  # the scorer's network stays plain, and is given merged weights
         add_lora(hf_model, settings.lora, recipe.seed, settings.frozen_layers)

@@ -4,18 +4,43 @@ Every other layer sees the tokens end to end. For attention alone they are moved
 as the longest sequence, several short sequences to a bin, under a block-diagonal mask.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from metalearn.model.transfer import to_device
 
-Attention = Callable[[Tensor, Tensor, Tensor, nn.Dropout], Tensor]
-"""Takes each token's query, key and value, and returns its context vector."""
 _ALIGNMENT = 8
+
+
+@dataclass(frozen=True)
+class ScoreRules:
+    """How a layer's attention scores differ from BERT's."""
+
+    scale: float | None = None
+    """The factor of the product of query and key, if it is not one over the root of their size."""
+    causal: bool = False
+    reach: int | None = None
+    """With a sliding window, the distance of the farthest key that a query sees."""
+    bias: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    """Gives a term to add, from the binned queries and keys and `PackedAttention.distances`."""
+
+
+PLAIN_SCORES = ScoreRules()
+
+
+class Attention(Protocol):
+    """Takes each token's query, key and value, and returns its context vector."""
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, dropout: nn.Dropout, rules: ScoreRules, /
+    ) -> Tensor: ...
 
 
 class _Move(torch.autograd.Function):
@@ -80,26 +105,56 @@ class _Slots:
 class PackedAttention:
     """Attention from `queries` to `keys`, each staying within its own sequence."""
 
-    def __init__(self, queries: _Slots, keys: _Slots, dtype: torch.dtype) -> None:
-        self._queries, self._keys = queries, keys
-        apart = queries.occupants[:, None, :, None] != keys.occupants[:, None, None, :]
-        self._mask = apart.to(dtype) * (torch.finfo(dtype).min / 2)
+    def __init__(self, queries: _Slots, keys: _Slots, query_places: np.ndarray) -> None:
+        """`query_places` is [bin or 1, query]: the slot that each query's token has as a key."""
+        self._queries, self._keys, self._query_places = queries, keys, query_places
+        self._masks: dict[tuple[Any, ...], Tensor] = {}
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: nn.Dropout) -> Tensor:
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        dropout: nn.Dropout,
+        rules: ScoreRules = PLAIN_SCORES,
+    ) -> Tensor:
         query = self._queries.spread(query)
         key = self._keys.spread(key)
         value = self._keys.spread(value)
+        mask, scale = self._mask(rules, query.dtype), rules.scale or query.shape[-1] ** -0.5
+        if rules.bias:
+            mask = mask + rules.bias(query, key, self.distances)
         rate = dropout.p if dropout.training else 0.0
-        if rate and query.device.type == "cpu":  # torch has no fused CPU kernel with dropout
-            scores = torch.add(self._mask, query @ key.mT, alpha=query.shape[-1] ** -0.5)
-            mixed = dropout(scores.softmax(-1)) @ value
+        # torch has no fused CPU kernel with dropout, or with a gradient for the mask.
+        if (rate or mask.requires_grad) and query.device.type == "cpu":
+            mixed = dropout(torch.add(mask, query @ key.mT, alpha=scale).softmax(-1)) @ value
         else:
-            mixed = nn.functional.scaled_dot_product_attention(query, key, value, self._mask, rate)
+            mixed = F.scaled_dot_product_attention(query, key, value, mask, rate, scale=scale)
         return self._queries.collect(mixed)
+
+    @functools.cached_property
+    def distances(self) -> Tensor:
+        """How far each query comes after each key, as [bin or 1, 1, query, key]."""
+        device = self._keys.occupants.device
+        keys = torch.arange(self._keys.shape[2], device=device)
+        return to_device(self._query_places, device)[:, None, :, None] - keys
+
+    def _mask(self, rules: ScoreRules, dtype: torch.dtype) -> Tensor:
+        kind = rules.causal, rules.reach, dtype
+        if kind not in self._masks:
+            hidden = (
+                self._queries.occupants[:, None, :, None] != self._keys.occupants[:, None, None]
+            )
+            if rules.causal:
+                hidden |= self.distances < 0
+            if rules.reach is not None:
+                hidden |= self.distances.abs() > rules.reach
+            self._masks[kind] = hidden.to(dtype) * (torch.finfo(dtype).min / 2)
+        return self._masks[kind]
 
 
 def plan_attention(
-    lengths: np.ndarray, heads: int, dtype: torch.dtype, device: torch.device
+    lengths: np.ndarray, heads: int, device: torch.device
 ) -> tuple[PackedAttention, PackedAttention]:
     """Return two attention functions: one for all queries, one for each sequence's first only."""
     bins, offsets, turns = first_fit(lengths, -(-lengths.max() // _ALIGNMENT) * _ALIGNMENT)
@@ -109,7 +164,10 @@ def plan_attention(
         owners, bins[owners], offsets[owners] + positions_in_sequence(lengths), heads, device
     )
     first = _Slots(sequences, bins, turns, heads, device)
-    return PackedAttention(every, every, dtype), PackedAttention(first, every, dtype)
+    first_places = np.zeros(first.occupants.shape, int)
+    first_places[bins, turns] = offsets
+    from_all = PackedAttention(every, every, np.arange(every.shape[2])[None])
+    return from_all, PackedAttention(first, every, first_places)
 
 
 def positions_in_sequence(lengths: np.ndarray) -> np.ndarray:

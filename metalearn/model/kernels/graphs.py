@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from metalearn.data.corpus import Batch
-from metalearn.model.kernels.packed import PackedInputs, pack_inputs, run_layers
+from metalearn.model.kernels.packed import PackedInputs, pack_inputs, run_layers, trained_weights
 from metalearn.model.kernels.padded import padding_token
 from metalearn.model.kernels.varlen import VarlenAttention
 
@@ -138,11 +138,7 @@ class _Replay(torch.autograd.Function):
 
 
 def _weights_of(encoder: Any) -> list[Tensor]:
-    return [
-        one
-        for one in (*encoder.embeddings.parameters(), *encoder.encoder.parameters())
-        if one.requires_grad
-    ]
+    return list(trained_weights(encoder))
 
 
 def _tensors_of(packed: PackedInputs) -> list[Tensor]:

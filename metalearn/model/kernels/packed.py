@@ -1,6 +1,7 @@
-"""BERT and its relatives on a packed batch, through their own modules and with no padding."""
+"""An encoder on a packed batch, through their own modules and with no padding."""
 
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +10,21 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from metalearn.data.corpus import Batch
-from metalearn.model.kernels.attention import Attention, plan_attention, positions_in_sequence
+from metalearn.model.kernels.attention import (
+    PLAIN_SCORES,
+    Attention,
+    ScoreRules,
+    plan_attention,
+    positions_in_sequence,
+)
+from metalearn.model.kernels.families import WITH_BERT_LAYERS
+from metalearn.model.kernels.interface import run_model
+from metalearn.model.kernels.relative import DebertaScores, MPNetScores
 from metalearn.model.kernels.varlen import plan_varlen
-from metalearn.model.pretrained import ROBERTA_FAMILY
+from metalearn.model.pretrained import position_before_first
 from metalearn.model.transfer import to_device
 
-
-def can_pack(config: Any) -> bool:
-    return config.model_type in ("bert", *ROBERTA_FAMILY) and not config.is_decoder
+_POSITION_BIASES = {"deberta-v2": DebertaScores, "mpnet": MPNetScores}
 
 
 @dataclass(frozen=True)
@@ -39,11 +47,7 @@ def prefetch_inputs(encoder: Any, batch: Batch, varlen: bool) -> None:
 def pack_inputs(encoder: Any, batch: Batch, varlen: bool) -> PackedInputs:
     heads, device = encoder.config.num_attention_heads, encoder.device
     inputs = tuple(to_device(array, device) for array in token_inputs(encoder.config, batch))
-    plans = (
-        plan_varlen(batch.lengths, heads, device)
-        if varlen
-        else plan_attention(batch.lengths, heads, encoder.embeddings.LayerNorm.weight.dtype, device)
-    )
+    plans = (plan_varlen if varlen else plan_attention)(batch.lengths, heads, device)
     return PackedInputs(inputs, to_device(batch.starts, device), *plans)
 
 
@@ -57,14 +61,26 @@ def packed_states(
 def run_layers(
     encoder: Any, packed: PackedInputs, first_only: bool, recompute: bool = False
 ) -> list[Tensor]:
-    """With `first_only`, the last layer computes nothing but each sequence's first token."""
+    """The states after the embeddings and after each layer.
+
+    With `first_only`, the last holds only the rows `packed.firsts`. In a layer like BERT's, no
+    others are computed.
+    """
+    model_type = encoder.config.model_type
+    if model_type not in WITH_BERT_LAYERS:
+        *lower, last = run_model(encoder, packed.inputs, packed.from_all, recompute)
+        return [*lower, last.index_select(0, packed.firsts) if first_only else last]
     layers, outputs = encoder.encoder.layer, [embed(encoder, *packed.inputs)]
+    biases = (
+        _POSITION_BIASES[model_type](encoder.encoder) if model_type in _POSITION_BIASES else None
+    )
     for layer in layers:
-        states = outputs[-1]
+        states = queries = outputs[-1]
+        attend = packed.from_all
         if first_only and layer is layers[-1]:
-            arguments = layer, states, states.index_select(0, packed.firsts), packed.from_first
-        else:
-            arguments = layer, states, states, packed.from_all
+            queries, attend = states.index_select(0, packed.firsts), packed.from_first
+        rules = biases.rules(layer.attention) if biases else PLAIN_SCORES
+        arguments = layer, states, queries, attend, rules
         if recompute:
             # ZeRO 3 frees weights as it goes, which the check would take for another computation.
             outputs.append(
@@ -75,26 +91,56 @@ def run_layers(
     return outputs
 
 
+def trained_weights(encoder: Any) -> Iterator[Tensor]:
+    """The weights that learn from `run_layers`. A pooler belongs to the classifier."""
+    for name, weight in encoder.named_parameters():
+        if weight.requires_grad and not name.startswith("pooler."):
+            yield weight
+
+
 def embed(encoder: Any, ids: Tensor, types: Tensor, positions: Tensor) -> Tensor:
-    return encoder.embeddings(
+    states = encoder.embeddings(
         input_ids=ids[None], token_type_ids=types[None], position_ids=positions[None]
     )[0]
+    if hasattr(encoder, "embeddings_project"):  # a small ELECTRA
+        return encoder.embeddings_project(states)
+    if encoder.config.model_type == "rembert":
+        return encoder.encoder.embedding_hidden_mapping_in(states)
+    return states
 
 
-def run_layer(layer: Any, states: Tensor, queries: Tensor, attend: Attention) -> Tensor:
-    block = layer.attention.self
-    context = attend(block.query(queries), block.key(states), block.value(states), block.dropout)
-    attended = layer.attention.output(context, queries)
+def run_layer(
+    layer: Any, states: Tensor, queries: Tensor, attend: Attention, rules: ScoreRules
+) -> Tensor:
+    def context(query: Any, key: Any, value: Any, dropout: Any) -> Tensor:
+        return attend(query(queries), key(states), value(states), dropout, rules)
+
+    outer = layer.attention
+    if hasattr(outer, "attn"):  # MPNet
+        block = outer.attn
+        mixed = block.o(context(block.q, block.k, block.v, block.dropout))
+        attended = outer.LayerNorm(outer.dropout(mixed) + queries)
+    elif hasattr(block := outer.self, "query_proj"):  # DeBERTa
+        mixed = context(block.query_proj, block.key_proj, block.value_proj, block.dropout)
+        attended = outer.output(mixed, queries)
+    else:
+        attended = outer.output(
+            context(block.query, block.key, block.value, block.dropout), queries
+        )
     return layer.output(layer.intermediate(attended), attended)
 
 
 def token_inputs(config: Any, batch: Batch) -> tuple[np.ndarray, ...]:
-    """Each token's id, type and position."""
-    if config.model_type not in ROBERTA_FAMILY:
-        return batch.ids, batch.types, positions_in_sequence(batch.lengths)
-    # RoBERTa's positions start after its padding index, and skip any padding token in the text.
-    counted = batch.ids != config.pad_token_id
-    total = counted.cumsum()
-    in_sequence = total - np.repeat((total - counted)[batch.starts], batch.lengths)
-    positions = in_sequence * counted + config.pad_token_id
-    return batch.ids, batch.types, positions
+    """Each token's id, type and position. Most decoders have no types, and are given none."""
+    start = position_before_first(config.model_type, config.pad_token_id)
+    if start is None:
+        positions = positions_in_sequence(batch.lengths)
+    else:  # these also skip any padding token in the text
+        counted = batch.ids != start
+        total = counted.cumsum()
+        in_sequence = total - np.repeat((total - counted)[batch.starts], batch.lengths)
+        positions = in_sequence * counted + start
+    has_types = config.model_type in WITH_BERT_LAYERS or hasattr(config, "type_vocab_size")
+    if has_types or batch.types.any():
+        return batch.ids, batch.types, positions
+    return batch.ids, positions

@@ -74,17 +74,21 @@ def _unpadded(model: Any, batch: Batch, states: Tensor) -> Tensor:
     return states[:, : real.shape[1]].flatten(0, 1).index_select(0, places)
 
 
-def _inputs(model: Any, batch: Batch) -> dict[str, Any]:
-    if not batch.recompute and model.is_activation_checkpointing:
+def set_recomputation(model: Any, recompute: bool) -> None:
+    if not recompute and model.is_activation_checkpointing:
         model.activation_checkpointing_disable()
     elif (
-        batch.recompute
+        recompute
         and model.supports_gradient_checkpointing
         and not model.is_activation_checkpointing
     ):
         model.activation_checkpointing_enable({"use_reentrant": False, "determinism_check": "none"})
         # Its hooks would pile up, and only reentrant checkpointing needs them.
         model.disable_input_require_grads()
+
+
+def _inputs(model: Any, batch: Batch) -> dict[str, Any]:
+    set_recomputation(model, batch.recompute)
 
     def pad(values: np.ndarray, filler: int) -> Tensor:
         return to_device(_padded(model, batch, values, filler), model.device)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from metalearn.model.kernels.attention import PLAIN_SCORES, ScoreRules
 from metalearn.model.transfer import to_device
 
 _HEAD_ALIGNMENT = 8
@@ -22,13 +23,21 @@ class VarlenAttention:
     longest: tuple[int, int]
     heads: int
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: nn.Dropout) -> Tensor:
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        dropout: nn.Dropout,
+        rules: ScoreRules = PLAIN_SCORES,
+    ) -> Tensor:
         size = query.shape[1] // self.heads
         by_head = [tokens.unflatten(1, (self.heads, size)) for tokens in (query, key, value)]
         if missing := -size % _HEAD_ALIGNMENT:
             by_head = [nn.functional.pad(tokens, (0, missing)) for tokens in by_head]
         rate = dropout.p if dropout.training else 0.0
-        context = fused_attention(by_head, self.edges, self.longest, rate, size**-0.5)
+        scale = rules.scale or size**-0.5
+        context = fused_attention(by_head, self.edges, self.longest, rate, scale, rules)
         return (context[..., :size] if missing else context).flatten(1)
 
 
@@ -38,6 +47,7 @@ def fused_attention(
     longest: tuple[int, int],
     dropout: float,
     scale: float,
+    rules: ScoreRules,
 ) -> Tensor:
     """Call the FlashAttention kernel directly, because torch's `varlen_attn` has no dropout.
 
@@ -45,8 +55,13 @@ def fused_attention(
     between the forward and backward passes.
     """
     kernel = torch.ops.aten._flash_attention_forward
-    causal, debug = False, False
-    return kernel(*by_head, *edges, *longest, dropout, causal, debug, scale=scale)[0]
+    debug, after = False, 0 if rules.causal else rules.reach
+    window = (
+        {} if rules.reach is None else {"window_size_left": rules.reach, "window_size_right": after}
+    )
+    return kernel(*by_head, *edges, *longest, dropout, rules.causal, debug, scale=scale, **window)[
+        0
+    ]
 
 
 def plan_varlen(
