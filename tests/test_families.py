@@ -8,6 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
+from metalearn.model.copies import for_scoring
 from metalearn.model.kernels import choice, families, interface, length_groups, varlen
 from metalearn.model.kernels.attention import ScoreRules
 from metalearn.model.network import Network
@@ -105,6 +106,13 @@ def test_recomputation_gives_the_same_gradients_with_dropout(name):
         results.append(with_derivatives(network, [logits]))
     assert_same(results[0], results[1])
     assert not torch.allclose(results[0][0], results[2][0])
+
+
+@pytest.mark.parametrize("name", ["deberta-v2", "gpt2", "modernbert", "qwen3"])
+def test_scoring_in_bf16(name):
+    network, batch = Network(model_of(name), HEADS).eval(), batch_of(TEXTS)
+    scoring = for_scoring(network, network.weights(), torch.bfloat16, torch.device("cpu"))
+    torch.testing.assert_close(scoring(batch)[1], network(batch)[1], atol=0.2, rtol=0)
 
 
 def test_attention_that_is_given_a_rate_drops_in_training_alone():

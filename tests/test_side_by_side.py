@@ -67,13 +67,13 @@ def test_reptile_with_dropout(base, monkeypatch, joint_passes, changes):
     assert_as_one_by_one(settings, monkeypatch, joint_passes)
 
 
-@pytest.mark.parametrize("model_type", ["xlm-roberta", "bert"])
+@pytest.mark.parametrize("model_type", ["xlm-roberta", "deberta-v2", "gpt2"])
 def test_tasks_of_different_kinds_share_a_pass(base, tiny, monkeypatch, joint_passes, model_type):
     train = REPTILE | {"tasks": ["drop-en", "nli-en", "qa-fa"], "temperature": 9}
     settings = base | {"model": str(tiny(model_type)), "dropout": 0.2, "train": train}
     settings["drop_max_length"] = 64
     assert_as_one_by_one(settings, monkeypatch, joint_passes)
-    assert {True, False} in map(set, joint_passes)
+    assert model_type == "gpt2" or {True, False} in map(set, joint_passes)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

@@ -13,7 +13,7 @@ from metalearn.model.heads import Heads
 from metalearn.model.kernels.choice import packs_correctly
 from metalearn.model.kernels.dropout import replace_dropout
 from metalearn.model.kernels.padded import classify_padded, pad_tokens
-from metalearn.model.pooling import pool, pool_layers
+from metalearn.model.pooling import classifier_pooling, pool, pool_layers
 from metalearn.model.transfer import to_device
 
 Weights = MutableMapping[str, Tensor]
@@ -62,7 +62,8 @@ class Network(nn.Module):
 
     def reads_first_tokens(self, head: str) -> bool:
         """Whether `forward` asks a packed encoder for each sequence's first token alone."""
-        return head not in (*HEAD_MODULES, RIDGE_HEAD.name) and not self.embeds_by_mean
+        classifies = head not in (*HEAD_MODULES, RIDGE_HEAD.name) and not self.embeds_by_mean
+        return classifies and classifier_pooling(self.hf_model.config) == "first"
 
     def classify(
         self, batch: Batch, head: str, last_states: Tensor | None = None

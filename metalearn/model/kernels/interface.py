@@ -57,16 +57,15 @@ def _attention(
         causal=bool(module.is_causal if causal is None else causal),
         reach=window - 1 if window else None,
     )
-    by_token = [
-        _for_each_head(one.squeeze(0).transpose(0, 1), heads) for one in (query, key, value)
-    ]
-    context = packed_attention(*by_token, _dropout(options.get("dropout", 0.0)), rules)
+    query, key, value = (_by_token(one, heads) for one in (query, key, value))
+    context = packed_attention(query, key, value, _dropout(options.get("dropout", 0.0)), rules)
     return context.unflatten(1, (heads, -1))[None], None
 
 
-def _for_each_head(tokens: Tensor, heads: int) -> Tensor:
-    """From [token, head, size] to [token, head x size], repeating a key that heads share."""
-    return tokens[:, :, None].expand(-1, -1, heads // tokens.shape[1], -1).flatten(1)
+def _by_token(by_head: Tensor, heads: int) -> Tensor:
+    """From [1, head, token, size] to [token, head x size], repeating a key that heads share."""
+    tokens = by_head.squeeze(0).transpose(0, 1).unsqueeze(2)
+    return tokens.expand(-1, -1, heads // tokens.shape[1], -1).flatten(1)
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,6 +45,8 @@ class _Passes:
     def __init__(self, generator: torch.Generator) -> None:
         self._generator = generator
         self.tasks: Sequence[TaskPass] = []
+        self.current: int | None = None
+        """The task whose function `apart` is running, if it is running one."""
 
     def split(self, rows: Tensor) -> tuple[Tensor, ...]:
         """Each task's part of a tensor that has a row for every token, or for every output."""
@@ -61,7 +63,11 @@ class _Passes:
             self.tasks, functions, *map(self.split, inputs), strict=True
         ):
             self._generator.set_state(one.random_state)
-            results.append(function(*own))
+            self.current = one.task
+            try:
+                results.append(function(*own))
+            finally:
+                self.current = None
             one.random_state = self._generator.get_state()
         return torch.cat(results, _row_axis(inputs[0]))
 
@@ -76,14 +82,24 @@ class _Apart(nn.Module):
     def in_pass(self) -> list[Any]:
         return [self._of_all_tasks[one.task] for one in self._passes.tasks]
 
+    @property
+    def p(self) -> float:
+        """A dropout's rate, which attention reads."""
+        return self.in_pass()[0].p
+
     def forward(self, input: Tensor) -> Tensor:
+        if self._passes.current is None:
+            return self._for_all(input)
+        return self._of_all_tasks[self._passes.current](input)  # inside one task's attention
+
+    def _for_all(self, input: Tensor) -> Tensor:
         return self._passes.apart(self.in_pass(), input)
 
 
 class _SharedLinear(_Apart):
     """One product with the frozen matrix, to which each task adds its own low-rank update."""
 
-    def forward(self, input: Tensor) -> Tensor:
+    def _for_all(self, input: Tensor) -> Tensor:
         linears: list[LoraLinear] = self.in_pass()
         output = linears[0].frozen_output(input)
         return self._passes.apart([linear.add_update for linear in linears], input, output)
@@ -124,13 +140,12 @@ class JointEncoder:
         return self._passes.split(run_layers(self._joint, joined, first_only=True)[-1])
 
     def _attend(
-        self, plans: list[Attention], query: Tensor, key: Tensor, value: Tensor, dropout: nn.Module
+        self, plans: list[Attention], query: Tensor, key: Tensor, value: Tensor, *settings: Any
     ) -> Tensor:
-        def bound(plan: Attention, own_dropout: nn.Dropout) -> Callable[..., Tensor]:
-            return lambda query, key, value: plan(query, key, value, own_dropout)
+        def bound(plan: Attention) -> Callable[..., Tensor]:
+            return lambda query, key, value: plan(query, key, value, *settings)
 
-        functions = list(map(bound, plans, cast(_Apart, dropout).in_pass(), strict=True))
-        return self._passes.apart(functions, query, key, value)
+        return self._passes.apart(list(map(bound, plans)), query, key, value)
 
 
 def _row_axis(rows: Tensor) -> int:

@@ -24,7 +24,7 @@ from metalearn.model.kernels.varlen import plan_varlen
 from metalearn.model.pretrained import position_before_first
 from metalearn.model.transfer import to_device
 
-_POSITION_BIASES = {"deberta-v2": DebertaScores, "mpnet": MPNetScores}
+_POSITION_BIASES: dict[str, Any] = {"deberta-v2": DebertaScores, "mpnet": MPNetScores}
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,8 @@ def run_layers(
         *lower, last = run_model(encoder, packed.inputs, packed.from_all, recompute)
         return [*lower, last.index_select(0, packed.firsts) if first_only else last]
     layers, outputs = encoder.encoder.layer, [embed(encoder, *packed.inputs)]
-    biases = (
-        _POSITION_BIASES[model_type](encoder.encoder) if model_type in _POSITION_BIASES else None
-    )
+    make_biases = _POSITION_BIASES.get(model_type)
+    biases = make_biases(encoder.encoder) if make_biases else None
     for layer in layers:
         states = queries = outputs[-1]
         attend = packed.from_all

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from metalearn.model.kernels.families import WITH_BERT_LAYERS
+
 _USUAL_TOKENS = 2048
 
 
@@ -14,7 +16,7 @@ class _PrepackedLinear(nn.Module):
         self._weight = torch.ops.mkldnn._reorder_linear_weight(
             linear.weight.detach(), _USUAL_TOKENS
         )
-        self._bias = linear.bias.detach()
+        self._bias = None if linear.bias is None else linear.bias.detach()
         self._activation = "gelu" if gelu else "none"
         self._approximation = "none" if gelu else ""
 
@@ -25,12 +27,12 @@ class _PrepackedLinear(nn.Module):
 
 
 def prepack(encoder: Any) -> None:
-    """Replace a BERT-like encoder's linear layers with prepacked ones, which cannot be trained."""
+    """Replace a packed encoder's linear layers with prepacked ones, which cannot be trained."""
     if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         return
-    for layer in encoder.encoder.layer:
-        if encoder.config.hidden_act == "gelu":
+    if encoder.config.model_type in WITH_BERT_LAYERS and encoder.config.hidden_act == "gelu":
+        for layer in encoder.encoder.layer:
             layer.intermediate = _PrepackedLinear(layer.intermediate.dense, gelu=True)
-        for name, module in list(layer.named_modules()):
-            if isinstance(module, nn.Linear):
-                layer.set_submodule(name, _PrepackedLinear(module, gelu=False))
+    for name, module in list(encoder.named_modules()):
+        if type(module) is nn.Linear and not name.startswith("pooler"):
+            encoder.set_submodule(name, _PrepackedLinear(module, gelu=False))
