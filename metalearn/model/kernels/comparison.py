@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForSequenceClassification
+lazy from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from metalearn.config.settings import Kernels
 from metalearn.data.corpus import Batch

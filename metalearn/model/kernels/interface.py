@@ -8,15 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+lazy from transformers import AttentionInterface, AttentionMaskInterface
+lazy from transformers.integrations.sdpa_attention import sdpa_attention_forward
+lazy from transformers.masking_utils import sdpa_mask
 
 from metalearn.model.kernels.attention import Attention, ScoreRules
 from metalearn.model.kernels.dropout import Dropout
 from metalearn.model.kernels.padded import set_recomputation
-
-_NAME = "metalearn_packed"
 
 
 def run_model(
@@ -24,7 +22,7 @@ def run_model(
 ) -> list[Tensor]:
     """Every layer's states. `inputs` are the tokens' ids, their types if any, and positions."""
     # It stays set, because recomputation runs the layers again after this call has returned.
-    encoder.config._attn_implementation = _NAME
+    encoder.config._attn_implementation = _registered_name()
     set_recomputation(encoder, recompute)
     ids, *types, positions = (values[None] for values in inputs)
     outputs = encoder(
@@ -37,6 +35,14 @@ def run_model(
         packed_attention=attend,
     )
     return [states[0] for states in (*outputs.hidden_states[:-1], outputs.last_hidden_state)]
+
+
+@functools.cache
+def _registered_name() -> str:
+    name = "metalearn_packed"
+    AttentionInterface.register(name, _attention)
+    AttentionMaskInterface.register(name, sdpa_mask)
+    return name
 
 
 def _attention(
@@ -72,7 +78,3 @@ def _by_token(by_head: Tensor, heads: int) -> Tensor:
 def _dropout(rate: float) -> Dropout:
     """The interface gives a rate, which is 0 outside training, and no module."""
     return Dropout(rate)
-
-
-AttentionInterface.register(_NAME, _attention)
-AttentionMaskInterface.register(_NAME, sdpa_mask)
