@@ -74,7 +74,7 @@ def test_method_matches_plain_torch(base, tiny, seen, case, model_type, weight_d
     check_against_reference(base | {"model": str(tiny(model_type))}, settings, seen)
 
 
-@pytest.mark.parametrize("model_type", ["electra", "megatron-bert"])
+@pytest.mark.parametrize("model_type", ["electra", "roformer"])
 def test_other_encoders_match_too(base, tiny, seen, model_type):
     settings = CASES["reptile"] | OPTIMISER | {"steps": 2, "clip": 2.0, "weight_decay": 0.5}
     check_against_reference(base | {"model": str(tiny(model_type))}, settings, seen)
