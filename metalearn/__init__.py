@@ -5,6 +5,7 @@ lazy from metalearn.api import grid, results, run
 lazy from metalearn.evaluation.predictor import Predictor
 lazy from metalearn.fitting.fit import fit
 lazy from metalearn.methods import register_method
+lazy from metalearn.model.merge import merge
 lazy from metalearn.tasks import register_task_kind
 lazy from metalearn.tasks.scoring import score
 
@@ -13,6 +14,7 @@ __all__ = [
     "UserError",
     "fit",
     "grid",
+    "merge",
     "register_method",
     "register_task_kind",
     "results",

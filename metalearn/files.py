@@ -37,9 +37,12 @@ def file_digest(path: Path, cache: Path | None = None) -> str:
         status.st_ctime_ns,
     ]
     memo = cache / "digests" / digest(stamp)
-    if not exists(memo):
-        write_text(memo, file_digest(path))
-    return memo.read_text()
+    if exists(memo):
+        return memo.read_text()
+    found = file_digest(path)
+    with suppress(OSError):  # predicting needs no cache that it can write to
+        write_text(memo, found)
+    return found
 
 
 def flush(path: Path) -> None:

@@ -48,7 +48,9 @@ def json_lines(path):
 
 
 def weights(stage):
-    return load_file(Path(stage["dir"], "model", "model.safetensors"))
+    """Those of the whole model or, for a LoRA stage, of its adapter and head."""
+    (path,) = Path(stage["dir"], "model").glob("*model.safetensors")
+    return load_file(path)
 
 
 def metrics(stage):

@@ -106,6 +106,14 @@ EXPERIMENTS = {
             "ema_decay": 0.6,
         }
     },
+    # The child has a lower rank, so it starts with part of its parent's adapter merged in.
+    "LoRA": {
+        "train": REPTILE | {"steps": 2, "queue": 2, "lora": {"rank": 3, "alpha": 5}},
+        "finetune": OPTIMISER | {"steps": 2, "batch_size": 6, "lora": {"rank": 2, "alpha": 2}},
+    },
+    "LoRA, chosen on dev": {
+        "train": COMMON | {"tasks": ["nli-en"], "eval_every": 1, "lora": {"rank": 3, "alpha": 5}}
+    },
     "DReCa": {
         "train": COMMON | {"method": "protonet", "tasks": ["nli-en"], "shot": 2, "dreca": True}
     },
@@ -133,6 +141,7 @@ EXTRAS = (
     "multi-task",
     "small memory",
     "frozen",
+    "LoRA",
     "DReCa",
     "MAML",
     "two label sets",
@@ -140,7 +149,11 @@ EXTRAS = (
     "ridge and encoder",
     "varied episodes",
 )
-FP32 = [name for name in EXPERIMENTS if "precision" not in EXPERIMENTS[name] and name not in EXTRAS]
+FP32 = [
+    name
+    for name, experiment in EXPERIMENTS.items()
+    if "precision" not in experiment and name not in (*EXTRAS, "LoRA, chosen on dev")
+]
 BF16 = [name for name in EXPERIMENTS if name.startswith("bf16")]
 # name, ranks, shards, ZeRO stage
 FP32_CASES = [
@@ -155,12 +168,13 @@ FP32_CASES = [
     *(("small memory", 4, 2, zero) for zero in (1, 2, 3)),
     *(("with DROP", 4, 2, zero) for zero in (2, 3)),
     *((name, 2, 1, zero) for name in ("multi-task", "frozen", "two label sets") for zero in (1, 3)),
+    *(("LoRA", 2, 2, zero) for zero in (1, 3)),
     *((name, 3, 1, 2) for name in EXTRAS),
 ]
 BF16_LAYOUTS = [(2, 1, 2), (4, 2, 1), (4, 2, 2), (4, 2, 3)]
 BF16_CASES = [(name, *layout) for name in BF16 for layout in BF16_LAYOUTS]
 FP16_CASES = [("fp16", 4, 2, 2), ("fp16", 4, 2, 3)]
-RESUMED = ("frozen", "protonet", "queue of 5", "with QA")
+RESUMED = ("frozen", "protonet", "queue of 5", "with QA", "LoRA, chosen on dev")
 
 
 class Runs:

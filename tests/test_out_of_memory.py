@@ -19,8 +19,8 @@ from metalearn.runs.shapes import Encoder
 from metalearn.training.recipe import recipes
 
 TEXTS, LABELS = ["the cat sleeps", "a dog runs", "the cat runs", "a dog sleeps"], list("abab")
-LARGE = Encoder(559_000_000, 391, layers=24, width=1024, tokens=250_002, table=256_002_048)
-XL = Encoder(3_480_000_000, 583, layers=36, width=2560, tokens=250_880, table=642_252_800)
+LARGE = Encoder(559_000_000, 391, 24, 1024, tokens=250_002, table=256_002_048, matrix_sides=442_368)
+XL = Encoder(3_480_000_000, 583, 36, 2560, 250_880, table=642_252_800, matrix_sides=1_658_880)
 
 
 def on_the_host(*_, **__):
@@ -71,7 +71,7 @@ def test_which_errors_count(error, memory):
 def test_training_names_valid_settings_of_its_method(base, monkeypatch, method, named, not_named):
     experiment = base | {"train": {"tasks": ["nli-en"]} | method}
     monkeypatch.setattr(Learner, "forward", on_the_host)
-    monkeypatch.setattr(Encoder, "read", lambda _: Encoder(4000, 9, 12, 18, tokens=9, table=162))
+    monkeypatch.setattr(Encoder, "read", lambda _: Encoder(4000, 9, 12, 18, 9, 162, 3000))
     message = message_of(lambda: metalearn.run(experiment))
     assert re.match(r"train-\S+ ran out of host memory. Try, in order: \(1\)", message)
     assert named in message and not_named not in message.partition("Try")[2]

@@ -69,13 +69,20 @@ def _unneeded(out: Path) -> list[Item]:
 
 def _rows(items: list[Item]) -> list[dict[str, Any]]:
     return [
-        {"name": one.name, "kind": one.kind, "bytes": one.size(), "grids": one.grids}
+        {
+            "name": one.name,
+            "kind": one.kind,
+            "bytes": one.size(),
+            "grids": one.grids,
+            "is_base": one.is_base,
+        }
         for one in items
     ]
 
 
 def _table(rows: list[dict[str, Any]]) -> str:
-    lines = [
-        (row["kind"], row["name"], size_text(row["bytes"]), ", ".join(row["grids"])) for row in rows
-    ]
+    lines = []
+    for row in rows:
+        users = ", ".join(row["grids"]) or ("a LoRA adapter" if row["is_base"] else "")
+        lines.append((row["kind"], row["name"], size_text(row["bytes"]), users))
     return table(["what", "name", "size", "needed by"], lines)

@@ -9,6 +9,8 @@ from metalearn.evaluation.fitted import HEAD_FILE, RECORD_FILE, Fitted, read_fit
 from metalearn.files import publishing, remove
 from metalearn.fitting.estimate import estimate_text
 from metalearn.formats import markdown_table, markdown_text
+from metalearn.model.adapter_folder import is_adapter
+from metalearn.model.merge import write_merged
 from metalearn.model.pretrained import model_files
 from metalearn.paths import exists, is_dir
 from metalearn.ridge.head import RidgeHead
@@ -46,8 +48,11 @@ def write_folder(folder: Path, model: Path, fitted: Fitted, head: RidgeHead | No
     check_output(folder)
     with publishing(folder.resolve()) as scratch:
         scratch.mkdir()
-        for path in (model / "config.json", *model_files(model)):
-            path.copy_into(scratch)
+        if is_adapter(model):
+            write_merged(model, scratch)
+        else:
+            for path in (model / "config.json", *model_files(model)):
+                path.copy_into(scratch)
         if head:
             save_head(head, scratch / HEAD_FILE)
         (scratch / "README.md").write_text(_model_card(fitted), encoding="utf-8")

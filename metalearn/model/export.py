@@ -1,4 +1,4 @@
-"""Writing trained weights as a folder that transformers loads."""
+"""Writing trained weights as a folder that transformers loads or, under LoRA, that peft loads."""
 
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -6,19 +6,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 lazy from transformers import MODEL_FOR_QUESTION_ANSWERING_MAPPING, AutoModelForQuestionAnswering
 lazy from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
+from metalearn.config.settings import Lora
 from metalearn.errors import UserError
 from metalearn.files import naming
+from metalearn.model.adapter_folder import BASE_FILE, Base
 from metalearn.model.description import CONFIG_KEY, HEAD_MODULES, ModelDescription
 from metalearn.model.heads import LABEL_HEADS, in_encoder
+from metalearn.model.lora import FACTORS, Adapter, adaptable_layers, is_transposed, trained_adapter
 from metalearn.model.network import Network
-from metalearn.model.pretrained import HEADS_FILE
+from metalearn.model.peft_format import read_adapter, write_adapter
+from metalearn.model.pretrained import HEADS_FILE, base_folder, weights_digest
 from metalearn.model.starting import StartingWeights
-from metalearn.model.tensor_files import TensorWriter
+from metalearn.model.tensor_files import TensorWriter, writing_tensors
 from metalearn.model.vocabulary import CompactEmbedding
+
+_MAIN_FILE = "model.safetensors"
 
 
 @torch.no_grad()
@@ -65,6 +72,50 @@ def export_weights(
             writer.append(key, buffer)
 
 
+@torch.no_grad()
+def export_adapter(
+    hf_model: Any,
+    source: Path,
+    lora: Lora,
+    trained: Iterable[tuple[str, Tensor]],
+    description: ModelDescription,
+    folder: Path,
+    cache: Path | None = None,
+) -> None:
+    """Save the factors and heads that are among the `trained` weights, and name their base.
+
+    `hf_model` is a fresh load of `source`, with no adapter merged in.
+    """
+    factors = {}
+    for name, weight in trained:
+        if name.endswith(FACTORS):
+            factors[name] = weight
+        elif not in_encoder(hf_model, name):
+            hf_model.get_parameter(name).data = weight.clone()
+    adapter = trained_adapter(hf_model, lora, factors, read_adapter(source, hf_model))
+    layers = adaptable_layers(hf_model)
+    in_heads = {
+        parameter.data_ptr()
+        for name, parameter in hf_model.named_parameters()
+        if not in_encoder(hf_model, name)
+    }
+    config, files = _contents(hf_model, description)
+    # peft goes by the names in transformers' model for the first head.
+    main = files.pop(_MAIN_FILE)
+    keys = {tensor.data_ptr(): key.removesuffix(".weight") for key, tensor in main.items()}
+    renamed = {keys[layers[name].weight.data_ptr()]: two for name, two in adapter.factors.items()}
+    heads = {key: tensor for key, tensor in main.items() if tensor.data_ptr() in in_heads}
+    base = Base.at(base_folder(source), weights_digest(source, cache), folder)
+    with writing_tensors(folder):
+        config.save_pretrained(folder)
+        base.write(folder / BASE_FILE)
+        transposed = any(map(is_transposed, layers.values()))
+        head_type = description.heads[0].type
+        write_adapter(Adapter(renamed, adapter.scale), heads, head_type, base, transposed, folder)
+        for file, tensors in files.items():
+            save_file(tensors, folder / file, {"format": "pt"})
+
+
 def _contents(
     hf_model: Any, description: ModelDescription
 ) -> tuple[Any, dict[str, dict[str, Tensor]]]:
@@ -93,16 +144,21 @@ def _contents(
         if parameter.data_ptr() not in in_main and not in_encoder(hf_model, name)
     }
     main.config.update({"architectures": [type(main).__name__], "dtype": torch.float32})
-    files = {"model.safetensors": remove_tied_weights_from_state_dict(main.state_dict(), main)}
+    files = {_MAIN_FILE: remove_tied_weights_from_state_dict(main.state_dict(), main)}
     if others and len(description.heads) > 1:
         files[HEADS_FILE] = others
     return main.config, files
 
 
 def save_on_any_rank(hf_model: Any, folder: Path) -> None:
-    """Left to itself, transformers writes nothing on ranks other than 0, and says nothing."""
-    hf_model.should_save_on_this_rank = lambda _: True
-    hf_model.save_pretrained(folder)
+    """In place of `save_pretrained`, which writes nothing on ranks other than 0.
+
+    Where accelerate is installed, as it is with peft, that would also import DeepSpeed.
+    """
+    hf_model.config.update({"architectures": [type(hf_model).__name__]})
+    hf_model.config.save_pretrained(folder)
+    tensors = remove_tied_weights_from_state_dict(hf_model.state_dict(), hf_model)
+    save_file({key: one.contiguous() for key, one in tensors.items()}, folder / _MAIN_FILE)
 
 
 def _as_span_model(hf_model: Any) -> Any:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from metalearn.errors import UserError
 from metalearn.files import digest, publishing, write_json
+from metalearn.model.adapter_folder import ORIGINAL_LINK
 from metalearn.model.description import CONFIG_KEY, Head
 from metalearn.model.pretrained import Pretrained, classifier_labels, is_exported, model_files
 from metalearn.paths import exists
@@ -36,10 +37,12 @@ def with_labels(name: str, model: Pretrained, labels: Sequence[str] | None) -> P
         CONFIG_KEY: described.model_dump(mode="json"),
     }
     files = {path.name: str(path.resolve()) for path in model_files(model.folder)}
-    folder = model.cache / "models" / digest([config, files])[:24]
+    original = model.folder.resolve()
+    folder = model.cache / "models" / digest([config, files, str(original)])[:24]
     if not exists(folder):
         with publishing(folder) as scratch:
             write_json(scratch / "config.json", config)
+            (scratch / ORIGINAL_LINK).symlink_to(original)
             for file, target in files.items():
                 (scratch / file).symlink_to(target)
     return replace(model, folder=folder, config=config)

@@ -6,15 +6,19 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import Tensor, nn
 lazy import transformers
 
 from metalearn.errors import UserError, describe
+from metalearn.model.adapter_folder import is_adapter
 from metalearn.model.description import HEAD_MODULES, Head
 from metalearn.model.heads import LABEL_HEADS, in_encoder, output_layer_name
+from metalearn.model.peft_format import read_adapter, read_heads
 from metalearn.model.pretrained import (
     HEADS_FILE,
     answers_questions,
+    base_folder,
     read_config,
     read_description,
     weight_files,
@@ -22,16 +26,25 @@ from metalearn.model.pretrained import (
 from metalearn.model.reasoning import ReasoningHead
 from metalearn.model.tokenizer import is_decoder, load_tokenizer
 from metalearn.model.tuner import Tuner
+from metalearn.paths import exists
 
 # A classifier that no task uses still needs labels. Checkpoints hold its layer at this size.
 _UNUSED_LABELS = ("LABEL_0", "LABEL_1", "LABEL_2")
 
 
-def load_model(folder: Path, heads: Sequence[Head], dropout: float = 0.0, seed: int = 0) -> Any:
-    """Load a model with `heads`. Each has the folder's weights if it has any, or else new ones."""
+def load_model(
+    folder: Path, heads: Sequence[Head], dropout: float = 0.0, seed: int = 0, merge: bool = True
+) -> Any:
+    """Load a model with `heads`. Each has the folder's weights if it has any, or else new ones.
+
+    A LoRA adapter is merged into its base. Without `merge`, the encoder is the base's.
+    """
     label_heads = [head for head in heads if head.labels]
     labels = label_heads[0].labels if label_heads else _UNUSED_LABELS
     hf_model, made_up = _load_classifier(folder, labels, dropout, seed)
+    if merge and (adapter := read_adapter(folder, hf_model)):
+        for name in adapter.factors:
+            adapter.merge_into(name, hf_model.get_submodule(name))
     own_name = output_layer_name(hf_model)
     own_layer = hf_model.get_submodule(own_name)
     saved = _saved_head_tensors(hf_model, folder)
@@ -70,6 +83,7 @@ def _load_classifier(
 ) -> tuple[Any, list[str]]:
     """Also returns the names of the parameters that the folder had no weights for."""
     quieten_transformers()
+    base = base_folder(folder)
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config.id2label = dict(enumerate(labels))
@@ -82,12 +96,12 @@ def _load_classifier(
             config.pad_token_id = load_tokenizer(folder).pad_token_id
         torch.manual_seed(seed)
         classifier = transformers.AutoModelForSequenceClassification
-        hf_model, made_up = _from_folder(classifier, folder, config)
+        hf_model, made_up = _from_folder(classifier, base, config)
         unfit = [name for name in made_up if in_encoder(hf_model, name)]
-        if unfit and answers_questions(read_config(folder)):
+        if unfit and answers_questions(read_config(base)):
             # Some decoders' QA models save the backbone under another name than the classifier's.
             qa_model, missing = _from_folder(
-                transformers.AutoModelForQuestionAnswering, folder, config
+                transformers.AutoModelForQuestionAnswering, base, config
             )
             if qa_model.base_model is not qa_model:
                 setattr(hf_model, hf_model.base_model_prefix, qa_model.base_model)
@@ -125,14 +139,21 @@ def _saved_head_tensors(hf_model: Any, folder: Path) -> dict[str, Tensor]:
     modules = {name: name for name in (own_name, *HEAD_MODULES.values())}
     if answers_questions(read_config(folder)):
         modules["classifier"] = span  # ModernBERT's name for that layer
-    saved: dict[str, Tensor] = {}
+
+    def our_name(name: str) -> str | None:
+        found = next((one for one in modules if name.startswith(f"{one}.")), None)
+        return found and modules[found] + name.removeprefix(found)
+
+    saved = load_file(folder / HEADS_FILE) if exists(folder / HEADS_FILE) else {}
+    if is_adapter(folder):  # transformers has loaded only the base's heads
+        heads = read_heads(folder, hf_model)
+        return saved | {our_name(name) or name: tensor for name, tensor in heads.items()}
     for path in weight_files(folder):
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118
-                if path.name == HEADS_FILE:
-                    saved[name] = file.get_tensor(name)
-                elif found := next((one for one in modules if name.startswith(f"{one}.")), None):
-                    saved[modules[found] + name.removeprefix(found)] = file.get_tensor(name)
+        if path.name != HEADS_FILE:
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118
+                    if ours := our_name(name):
+                        saved[ours] = file.get_tensor(name)
     return saved
 
 

@@ -5,7 +5,8 @@ factors, and those of all matrices are the model's adapter.
 """
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from metalearn.config.settings import Lora
 from metalearn.errors import UserError
 from metalearn.model.heads import in_encoder
 from metalearn.model.layers import heights
+
+FACTORS = "lora_A", "lora_B"
 
 
 class LoraLinear(nn.Module):
@@ -43,10 +46,42 @@ class LoraLinear(nn.Module):
         return torch.addmm(output, F.linear(input, self.lora_A), self.lora_B.T, alpha=self.scale)
 
 
-def add_lora(hf_model: Any, lora: Lora, seed: int, frozen_layers: int | None = None) -> None:
+@dataclass(frozen=True)
+class Adapter:
+    """The factors A and B of each linear layer, by the layer's name. All have the same rank."""
+
+    factors: dict[str, tuple[Tensor, Tensor]]
+    scale: float
+
+    @property
+    def rank(self) -> int:
+        return max(len(a) for a, _ in self.factors.values())
+
+    def merge_into(self, name: str, layer: Any, beyond: int = 0) -> None:
+        """Add a layer's update to its weight, without the first `beyond` rows of A."""
+        a, b = self.factors[name]
+        if len(a) > beyond:
+            update = a[beyond:], b[:, beyond:], self.scale, is_transposed(layer)
+            layer.weight.data = with_update(layer.weight.data, *update)
+
+    def resized(self, name: str, rank: int, scale: float) -> tuple[Tensor, Tensor]:
+        """New copies of a layer's factors, cut or padded with zeros to `rank`, for this `scale`."""
+        a, b = self.factors[name]
+        more = rank - len(a)
+        return F.pad(a, (0, 0, 0, more)).clone(), F.pad(b, (0, more)) * (self.scale / scale)
+
+
+def add_lora(
+    hf_model: Any,
+    lora: Lora,
+    seed: int,
+    frozen_layers: int | None = None,
+    earlier: Adapter | None = None,
+) -> None:
     """Freeze the encoder, and give each matrix above `frozen_layers` factors to train.
 
-    B starts at zero, so the model's outputs are unchanged. The heads go on learning in full.
+    B starts at zero, so the model's outputs are unchanged. Given an `earlier` adapter of the
+    model, the factors start as its own. Whatever they have no room for is merged in, and frozen.
     """
     for name, parameter in hf_model.named_parameters():
         if in_encoder(hf_model, name):
@@ -55,13 +90,39 @@ def add_lora(hf_model: Any, lora: Lora, seed: int, frozen_layers: int | None = N
     if frozen_layers is not None:
         frozen = {name for name, height in heights(hf_model).items() if height <= frozen_layers}
     for name, layer in adaptable_layers(hf_model).items():
-        if f"{name}.weight" not in frozen:
-            outputs, inputs = matrix_shape(layer)
-            # peft's distribution. Each matrix has its own stream, whatever else is adapted.
-            random = np.random.default_rng([seed, zlib.crc32(name.encode())])
-            a = torch.tensor(random.uniform(-1, 1, (lora.rank, inputs)) / inputs**0.5).float()
-            b = torch.zeros(outputs, lora.rank)
-            hf_model.set_submodule(name, LoraLinear(layer, a, b, lora.scale))
+        is_frozen = f"{name}.weight" in frozen
+        if earlier:
+            earlier.merge_into(name, layer, beyond=0 if is_frozen else lora.rank)
+        if is_frozen:
+            continue
+        outputs, inputs = matrix_shape(layer)
+        # peft's distribution. Each matrix has its own stream, whatever else is adapted.
+        random = np.random.default_rng([seed, zlib.crc32(name.encode())])
+        a = torch.tensor(random.uniform(-1, 1, (lora.rank, inputs)) / inputs**0.5).float()
+        b = torch.zeros(outputs, lora.rank)
+        if earlier:
+            known, b = earlier.resized(name, lora.rank, lora.scale)
+            a = known.where(known.any(1, keepdim=True), a)  # a row of zeros would never learn
+        hf_model.set_submodule(name, LoraLinear(layer, a, b, lora.scale))
+
+
+def trained_adapter(
+    hf_model: Any, lora: Lora, weights: Mapping[str, Tensor], earlier: Adapter | None
+) -> Adapter:
+    """All that lies between the base `hf_model` and the `weights` that `add_lora` led to.
+
+    That is the trained factors, what stayed frozen of the `earlier` adapter, and otherwise zeros.
+    """
+    rank, factors = max(lora.rank, earlier.rank if earlier else 0), {}
+    for name, layer in adaptable_layers(hf_model).items():
+        outputs, inputs = matrix_shape(layer)
+        a, b = torch.zeros(rank, inputs), torch.zeros(outputs, rank)
+        if earlier:
+            a, b = earlier.resized(name, rank, lora.scale)
+        if f"{name}.lora_A" in weights:
+            a[: lora.rank], b[:, : lora.rank] = (weights[f"{name}.{one}"] for one in FACTORS)
+        factors[name] = a, b
+    return Adapter(factors, lora.scale)
 
 
 def adaptable_layers(hf_model: Any) -> dict[str, Any]:
@@ -90,7 +151,7 @@ def merged_weight(hf_model: Any, name: str, read: Callable[[str], Tensor]) -> Te
         return read(name)
     path = name.removesuffix(".weight")
     layer = hf_model.get_submodule(path)
-    a, b = read(f"{path}.lora_A"), read(f"{path}.lora_B")
+    a, b = (read(f"{path}.{factor}") for factor in FACTORS)
     return with_update(read(name), a, b, layer.scale, layer.is_transposed)
 
 

@@ -14,6 +14,14 @@ lazy from safetensors import SafetensorError, safe_open
 
 from metalearn.errors import NotOnDisk, NotPrepared, UserError, describe
 from metalearn.files import digest, file_digest, write_text
+from metalearn.model.adapter_folder import (
+    BASE_FILE,
+    PEFT_CONFIG,
+    PEFT_WEIGHTS,
+    Base,
+    is_adapter,
+    read_scale,
+)
 from metalearn.model.description import (
     CONFIG_KEY,
     DESCRIPTION_FORMAT,
@@ -48,6 +56,7 @@ _CONVERTER = "SFconvertbot"
 _CONVERTED = "metalearn-converted"
 HEADS_FILE = "heads.safetensors"
 _WEIGHTS = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json", HEADS_FILE)
+_ADAPTER = (BASE_FILE, PEFT_CONFIG, PEFT_WEIGHTS)
 _TOKENIZER = ("*token*.json", "vocab.*", "merges.txt", "*.model", "*.codes")
 
 
@@ -69,6 +78,10 @@ class Pretrained:
     @functools.cached_property
     def digest(self) -> str:
         """Names the model by its content. Reading all the weights for it takes a second or so."""
+        if is_adapter(self.folder):
+            own = self._digests((PEFT_WEIGHTS, HEADS_FILE))
+            base = Base.of(self.folder).weights_digest  # find_model has checked it
+            return digest([self.config, own, read_scale(self.folder), base])
         return digest([self.config, self._digests(_WEIGHTS)])
 
     @functools.cached_property
@@ -125,9 +138,16 @@ def find_model(name: str, cache: Path, download: bool = True) -> Pretrained:
         folder /= "model"
         if not exists(folder):
             raise UserError(f"{folder} was deleted, as its grid's keep_models asks")
+    if is_adapter(folder):
+        _require_same_base(folder, cache, download)
+    elif exists(folder / PEFT_CONFIG) and not _has_weights(folder):
+        raise UserError(
+            f"model {name} is an adapter that metalearn did not train. "
+            "Make a whole model of it, with peft's merge_and_unload and save_pretrained"
+        )
     if not is_file(folder / "config.json"):
         raise UserError(f"model {name}: {folder} has no config.json")
-    if not _files(folder, _WEIGHTS):
+    if not _has_weights(folder):
         raise UserError(
             f"model {name} has no safetensors weights, and pickled ones are never loaded. "
             "If you trust it, convert it with from_pretrained and save_pretrained"
@@ -135,6 +155,36 @@ def find_model(name: str, cache: Path, download: bool = True) -> Pretrained:
     if not tokenizer_files(folder):
         raise UserError(f"model {name}: {folder} has no tokenizer")
     return Pretrained(folder, read_config(folder), cache)
+
+
+def base_folder(folder: Path, download: bool = False) -> Path:
+    """Where a model's whole weights are: in its own folder or, for an adapter, in its base's."""
+    if not is_adapter(folder):
+        return folder
+    base = Base.of(folder)
+    if base.hub:
+        return _from_hub(base.hub, download)
+    if found := base.find(folder):
+        return found
+    place = next((one for one in base.folders if one.is_absolute()), "a folder")
+    raise UserError(
+        f"{folder} is a LoRA adapter of the model in {place}, which is gone. "
+        f"Put that back, or write its new place under `folders` in {folder / BASE_FILE}"
+    )
+
+
+def weights_digest(folder: Path, cache: Path | None) -> str:
+    """Names a whole model's weights by their content."""
+    return digest({path.name: file_digest(path, cache) for path in weight_files(folder)})
+
+
+def _require_same_base(adapter: Path, cache: Path, download: bool) -> None:
+    base = base_folder(adapter, download)
+    if is_adapter(base) or weights_digest(base, cache) != Base.of(adapter).weights_digest:
+        raise UserError(
+            f"{adapter} is a LoRA adapter of the model in {base}, whose weights have changed. "
+            "Put the old ones back, or train the adapter again"
+        )
 
 
 def base_of(name: str, model: Pretrained) -> tuple[str, str | None]:
@@ -213,12 +263,17 @@ def _top_modules(folder: Path) -> set[str]:
 
 
 def model_files(folder: Path) -> list[Path]:
-    """The weights and the tokenizer."""
+    """The weights and the tokenizer of a whole model."""
     return _files(folder, (*_WEIGHTS, *_TOKENIZER))
 
 
 def weight_files(folder: Path) -> list[Path]:
-    return [path for path in _files(folder, _WEIGHTS) if path.suffix == ".safetensors"]
+    """For an adapter, those of its base."""
+    return [path for path in _files(base_folder(folder), _WEIGHTS) if path.suffix == ".safetensors"]
+
+
+def _has_weights(folder: Path) -> bool:
+    return is_adapter(folder) or bool(_files(folder, _WEIGHTS))
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
@@ -237,7 +292,7 @@ def _from_hub(name: str, download: bool) -> Path:
         snapshot_download,
         repository,
         revision=revision or None,
-        allow_patterns=["config.json", *_WEIGHTS, *_TOKENIZER],
+        allow_patterns=["config.json", *_WEIGHTS, *_ADAPTER, *_TOKENIZER],
         ignore_patterns=["*/*"],
     )
     # A copy on disk comes first: compute nodes are often offline, and a model must not change under
@@ -245,7 +300,8 @@ def _from_hub(name: str, download: bool) -> Path:
     for cached in [revision] if revision else [None, _CONVERTED]:
         with suppress(FileNotFoundError, ValueError):
             folder = Path(snapshot(revision=cached, local_files_only=True))
-            if all(_files(folder, needed) for needed in (("config.json",), _WEIGHTS, _TOKENIZER)):
+            needed = ("config.json",), (*_WEIGHTS, PEFT_WEIGHTS), _TOKENIZER
+            if all(_files(folder, patterns) for patterns in needed):
                 return folder
     if not download:
         raise NotPrepared(f"model {name} is not downloaded")
@@ -254,7 +310,7 @@ def _from_hub(name: str, download: bool) -> Path:
     constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
     try:
         folder = Path(snapshot())
-        if not revision and not _files(folder, _WEIGHTS):
+        if not revision and not _has_weights(folder):
             # For an older model with pickled weights alone, the hub's converter offers safetensors
             # in a pull request.
             offers = get_repo_discussions(

@@ -9,6 +9,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from metalearn.model.adapter_folder import is_adapter
 from metalearn.model.heads import in_encoder
 from metalearn.model.pretrained import weight_files
 from metalearn.model.tensor_files import WHOLE, read_part
@@ -33,14 +34,17 @@ class StartingWeights:
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
                     stored[key, *file.get_slice(key).get_shape()] = path, key
+        may_be_merged, table = is_adapter(folder), hf_model.get_input_embeddings().weight
         for name, parameter in hf_model.named_parameters():
             weight, self.shapes[name] = parameter.detach().flatten(), parameter.shape
             bare = name.removeprefix(f"{hf_model.base_model_prefix}.")
             place = stored.get((name, *parameter.shape)) or stored.get((bare, *parameter.shape))
+            # An adapter's update may leave the start of a matrix as it is in the base's file.
+            compared = WHOLE if may_be_merged and parameter is not table else _COMPARED
             if (
                 place
                 and in_encoder(hf_model, name)
-                and torch.equal(read_part(*place, _COMPARED), weight[_COMPARED])
+                and torch.equal(read_part(*place, compared), weight[compared])
             ):
                 self._places[name] = place
             else:

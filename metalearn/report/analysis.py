@@ -13,8 +13,10 @@ from metalearn.data.corpus import Corpus
 from metalearn.engine.scoring import batches, over_batches
 from metalearn.engine.world import World, claim_device
 from metalearn.errors import UserError
+from metalearn.model.adapter_folder import is_adapter
 from metalearn.model.loading import load_model
 from metalearn.model.network import Network
+from metalearn.model.pretrained import find_model
 from metalearn.paths import exists
 from metalearn.records import Record, StoredRecord
 from metalearn.report.similarity import StreamingCca, cosine_hausdorff, principal_plane
@@ -81,6 +83,8 @@ def analyse(folder: StageFolder, rows: int) -> Analysis:
 
 
 def _network(folder: Path, target: TaskData, world: World) -> Network:
+    if is_adapter(folder):
+        find_model(str(folder), Runtime().cache)  # which checks its base
     heads = [target.kind.own_head]
     return Network(load_model(folder, heads), heads).to(world.device).eval()
 

@@ -74,8 +74,9 @@ def estimate_disk(
         model = plan.models[name]
         results += evaluations_bytes(model, evaluations)
         if saving := model.saving.intersection(evaluations):
-            adapted += model_bytes(model) * len(saving)
+            adapted += model_bytes(model, min(saving)) * len(saving)
     kept, undecided = _kept(grid, plan, by_stage)
+    kept |= set(filter(None, (_base_stage(plan, name) for name in kept))) & by_stage.keys()
     # Whatever is kept in the end, a model stays until its children and evaluations have run.
     parents = {stage.parent for stage in stages}
     waiting = {one.name for one in stages if one.name in parents or _has_batches(one)}
@@ -126,6 +127,14 @@ def _checkpoints_to_come(out: Path, stage: PlannedModel) -> int:
         with suppress(FileNotFoundError):
             there += path.stat().st_size
     return max(0, _CHECKPOINTS * checkpoint_bytes(stage) - there)
+
+
+def _base_stage(plan: Plan, name: str) -> str | None:
+    """The stage that has this one's whole weights: itself, or else its adapter's base."""
+    stage = plan.models[name]
+    if not stage.workload.settings.lora:
+        return name
+    return stage.parent and _base_stage(plan, stage.parent)
 
 
 def _has_batches(model: PlannedModel) -> bool:

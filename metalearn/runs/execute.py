@@ -19,6 +19,7 @@ from metalearn.model.pretrained import find_model
 from metalearn.out_of_memory import explaining_memory
 from metalearn.paths import exists
 from metalearn.records import Record
+from metalearn.runs.bases import borrow
 from metalearn.runs.folders import StageFolder, StageResult, finished_evaluations, model_digest
 from metalearn.runs.inputs import ModelInput
 from metalearn.runs.locks import Lock
@@ -57,6 +58,12 @@ class Work(Record):
     def evaluations(self) -> list[str]:
         return [name for request in self.requests for name in request.evaluations]
 
+    @property
+    def saves_adapters(self) -> bool:
+        """Whether an evaluation fine-tunes with LoRA, and keeps its models."""
+        asked = [one for request in self.requests for one in request.settings.values()]
+        return any(one.get("save_model") and "lora" in one.get("training", {}) for one in asked)
+
 
 def execute(
     work: Work, runtime: Runtime, world: World, stop: StopRequest, watched: Watched = nullcontext
@@ -81,6 +88,8 @@ def execute(
         model = work.folder or folder.model
         _require_as_launched(work, world)
         digest = world.on_leader(lambda: _checked_digest(model, work.model, runtime))
+        if world.leads and work.saves_adapters:
+            borrow(model, runtime.out)
         with _memory_of_evaluations(work.model, model, work.requests, runtime, world):
             evaluate(Subject(model, digest, runtime, world, stop), work.requests)
 
@@ -152,6 +161,8 @@ def _build(work: Work, stage: Stage, runtime: Runtime, world: World, stop: StopR
 
     parent_digest = check_start()
     world.on_leader(lambda: _begin(folder, stage, work, parent_digest))
+    if world.leads and stage.recipe.method_settings().lora:
+        borrow(start, runtime.out)
     with memory_of_training(stage, runtime, world):
         progress = train(stage, start, folder.partial, runtime, world, stop)
     if check_start() != parent_digest:  # the export has read the starting model again

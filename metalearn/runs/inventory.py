@@ -1,13 +1,14 @@
 """What a folder of runs holds, its size, and which grids need each part."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from metalearn.errors import UserError
 from metalearn.evaluation.records import model_evaluations
 from metalearn.files import remove
 from metalearn.paths import descendants, exists, is_dir, matching
+from metalearn.runs.bases import bases_in_use
 from metalearn.runs.folders import StageFolder, model_digest
 from metalearn.runs.manifest import Manifest
 
@@ -24,10 +25,12 @@ class Item:
     paths: list[Path]
     grids: list[str] = field(default_factory=list)
     """The grids that need it."""
+    is_base: bool = False
+    """Whether its model is the base of a LoRA adapter that stays."""
 
     @property
     def is_needed(self) -> bool:
-        return bool(self.grids) or self.kind == "records"
+        return bool(self.grids) or self.is_base or self.kind == "records"
 
     def size(self) -> int:
         """In bytes."""
@@ -60,6 +63,7 @@ def inventory(out: Path) -> list[Item]:
         for grids, paths in by_users.items():
             name = f"{len(paths):,} of {owners.get(folder, f'model-{folder.name}')}"
             items.append(Item(name, "evaluations", paths, list(grids)))
+    items = _with_bases_needed(out, items)
     if exists(out / "debug"):
         items.append(Item("debug", "debug runs", [out / "debug"]))
     return items + [Item(name, "records", [out / name]) for name in _KEPT if exists(out / name)]
@@ -75,6 +79,12 @@ def remove_item(out: Path, item: Item) -> None:
     for folder in matching(out / "evaluations"):
         if not matching(folder):
             remove(folder)
+
+
+def _with_bases_needed(out: Path, items: list[Item]) -> list[Item]:
+    going = [path for item in items if not item.is_needed for path in item.paths]
+    bases = {base.parent for base in bases_in_use(out, going)}
+    return [replace(item, is_base=item.paths[0].resolve() in bases) for item in items]
 
 
 def _users(out: Path) -> tuple[dict[str, set[str]], dict[Path, set[str]]]:

@@ -9,7 +9,7 @@ from typing import Any
 lazy import torch
 
 from metalearn.config.profile import Profile
-from metalearn.config.settings import Parallel, Runtime
+from metalearn.config.settings import Lora, Parallel, Runtime
 from metalearn.errors import UserError
 from metalearn.methods.reptile import ReptileSettings
 from metalearn.runs.demand import Demand
@@ -277,6 +277,9 @@ def _settings_that_fit(demand: Demand, runtime: Runtime, hardware: Hardware) -> 
     is_reptile = demand.training and isinstance(demand.training.settings, ReptileSettings)
     if is_reptile and fits_with(adam_state="reset"):
         yield f"{section}.adam_state=reset"
+    trained = [demand.training] if demand.training else demand.tuning
+    if not any(one.settings.lora for one in trained) and trained and fits_with(lora=Lora()):
+        yield f"{section}.lora=true"
     for layers in range(demand.model.encoder.layers):
         if fits_with(frozen_layers=layers):
             yield f"{section}.frozen_layers={layers}"

@@ -136,12 +136,13 @@ def training_memory(
     by_prototypes = getattr(settings, "predict", None) == "prototypes"
     if not (by_prototypes or isinstance(settings, ProtoMamlSettings)):
         del scoring["fp32 recheck"]  # on dev, only prototypes are made in fp32
+    exported_table = 0 if settings.lora else _FP32 * encoder.table
     return MemoryEstimate(
         {
             "load": Phase(weights, {"starting weights": _FP32 * (table if zero == 3 else whole)}),
             "step": Phase(kept | step, host),
             "dev scoring": Phase(kept | scoring, host | {"current weights": model}),
-            "export": Phase({}, {"best weights": model, "word table": _FP32 * encoder.table}),
+            "export": Phase({}, {"best weights": model, "word table": exported_table}),
         }
     )
 
@@ -162,13 +163,16 @@ def _bytes_of(precision: str) -> int:
 
 
 def _trained_and_frozen(encoder: Encoder, table: int, settings: StageSettings) -> tuple[int, int]:
-    frozen = 0
+    head, frozen = encoder.width**2, 0
     if settings.freezes_encoder:
         frozen = table + encoder.body
+    elif settings.lora:
+        adapted = max(0, encoder.layers - (settings.frozen_layers or 0))
+        adapter = settings.lora.rank * encoder.matrix_sides * adapted // encoder.layers
+        return adapter + head, table + encoder.body
     elif settings.frozen_layers is not None:
         layers = min(settings.frozen_layers, encoder.layers)
         frozen = table + encoder.body * layers // encoder.layers
-    head = encoder.width**2
     return table + encoder.body + head - frozen, frozen
 
 

@@ -8,12 +8,17 @@ from huggingface_hub import ModelCardData
 from metalearn.data.languages import base_language
 from metalearn.files import write_text
 from metalearn.formats import markdown_table, markdown_text, metrics_text
+from metalearn.model.adapter_folder import BASE_FILE, Base
 from metalearn.model.pretrained import read_description
 from metalearn.runs.folders import StageResult
 from metalearn.tasks.prepared import TaskData
 from metalearn.training.stage import Stage
 
 _PIPELINES = {"classifier": "text-classification", "span": "question-answering"}
+_ADAPTER = (
+    f"This is a LoRA adapter, and needs the model that {BASE_FILE} names. "
+    "`metalearn merge` makes a whole model of the two."
+)
 _LICENCE = (
     "This model is derived from its base model and its training data, and their licences apply to "
     "it. Check them before you share it or use it commercially: XNLI, for one, is CC BY-NC 4.0."
@@ -23,11 +28,14 @@ _LICENCE = (
 def write_model_card(folder: Path, stage: Stage, result: StageResult) -> None:
     """Write the model's README.md, with no example's text and no local path in it."""
     description, recipe = read_description(folder), stage.recipe
+    lora = recipe.method_settings().lora
     languages = {base_language(seen.language) for seen in description.history}
+    # The hub takes an adapter's base_model for the model to apply it to.
+    names_base = Base.of(folder).hub if lora else description.base_revision
     header = ModelCardData(
-        base_model=description.base_model if description.base_revision else None,
+        base_model=description.base_model if names_base else None,
         language=sorted(filter(None, languages)) or None,
-        library_name="transformers",
+        library_name="peft" if lora else "transformers",
         pipeline_tag=_PIPELINES.get(description.heads[0].type),
         tags=["metalearn", recipe.method],
     )
@@ -51,9 +59,9 @@ def write_model_card(folder: Path, stage: Stage, result: StageResult) -> None:
     parts = [
         f"---\n{header.to_yaml()}\n---",
         f"# {markdown_text(stage.name)}",
-        f"Trained with metalearn, from {base}.",
+        f"Trained with metalearn, from {base}." + (f" {_ADAPTER}" if lora else ""),
         "## Heads",
-        "transformers loads the first. `metalearn predict --task` uses any of them.",
+        f"{header.library_name} loads the first. `metalearn predict --task` uses any of them.",
         markdown_table(["head", "labels"], heads),
         "## Data",
         markdown_table(["task", "kind", "language", "training rows", "from"], data),

@@ -160,6 +160,8 @@ def _smaller_batches(stage: Stage) -> Iterator[str]:
         yield f"{section}.adam_state=reset"
     if isinstance(settings, RidgeSettings) and not settings.freezes_encoder:
         yield f"{section}.encoder=frozen"
+    if not (settings.freezes_encoder or settings.lora):
+        yield f"{section}.lora=true"
     half = Encoder.read(stage.pretrained).layers // 2
     if not settings.freezes_encoder and (settings.frozen_layers or 0) < half:
         yield f"{section}.frozen_layers={half}"

@@ -4,7 +4,9 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from metalearn.files import remove
+from metalearn.model.adapter_folder import is_adapter
 from metalearn.paths import exists, matching
+from metalearn.runs.bases import bases_in_use
 from metalearn.runs.best import best_cells, best_stage, is_measured
 from metalearn.runs.folders import StageFolder
 from metalearn.runs.manifest import Manifest
@@ -35,8 +37,13 @@ def prune_models(out: Path, made_by_grids: Collection[str]) -> None:
     for pattern in ("grids/*/best", "reports/*/best"):
         in_use.update(link.resolve() / "model" for link in matching(out, pattern))
     kept = {name for grid in grids for name in _kept_for_now(grid)}
-    for name, path in models.items():
-        if name not in kept and path.resolve() not in in_use:
+    going = [
+        path for name, path in models.items() if name not in kept and path.resolve() not in in_use
+    ]
+    bases = bases_in_use(out, going) if going else set()
+    # Adapters go first, so that a kill leaves none without its base.
+    for path in sorted(going, key=is_adapter, reverse=True):
+        if path.resolve() not in bases:
             remove(path)
 
 

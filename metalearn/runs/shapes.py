@@ -17,6 +17,7 @@ _NOT_ENCODER = re.compile(
     r"|^(cls|head|classifier|pre_classifier|qa_outputs|reasoning)\.|^decoder\.(weight|bias)"
 )
 _WORD_TABLE = re.compile(r"((word|tok)_embeddings?|embed_tokens|wte)\.weight$")
+_EMBEDDING = re.compile(r"embed|(^|\.)(wte|wpe|shared)\.")
 _XLM_R = {"vocab_size": 250_002, "max_position_embeddings": 514, "type_vocab_size": 1}
 _XLM_R_SIZES = {
     "xlm-roberta-base": {"num_hidden_layers": 12, "hidden_size": 768},
@@ -38,6 +39,8 @@ class Encoder:
     """The rows of its word table."""
     table: int
     """The parameters of its word table."""
+    matrix_sides: int
+    """The rows and columns of all its layers' matrices: the size of a LoRA adapter of rank 1."""
     tokenizer_bytes: int = 14_200_000
 
     @property
@@ -59,17 +62,22 @@ class Encoder:
                     shapes |= {name: file.get_slice(name).get_shape() for name in names}
             except SafetensorError as error:
                 raise UserError(f"cannot read the weights in {path} ({error})") from None
-        kept = [shape for name, shape in shapes.items() if not _NOT_ENCODER.search(name)]
+        kept = {name: shape for name, shape in shapes.items() if not _NOT_ENCODER.search(name)}
         tables = [shapes[name] for name in shapes if _WORD_TABLE.search(name)]
         tokens, width = tables[0][:2] if tables else (0, 0)
         config = read_config(folder)
         return cls(
-            parameters=sum(map(math.prod, kept)),
+            parameters=sum(map(math.prod, kept.values())),
             tensors=len(kept),
             layers=Pretrained(folder, config, folder).layers or 1,
             width=config.get("hidden_size") or width,
             tokens=tokens,
             table=tokens * width,
+            matrix_sides=sum(
+                sum(shape)
+                for name, shape in kept.items()
+                if len(shape) == 2 and not _EMBEDDING.search(name)
+            ),
             tokenizer_bytes=sum(path.stat().st_size for path in tokenizer_files(folder)),
         )
 
@@ -81,7 +89,8 @@ class Encoder:
         layer = 4 * width**2 + 2 * width * inner + 9 * width + inner
         other_rows = config["max_position_embeddings"] + config.get("type_vocab_size", 0) + 2
         parameters = layers * layer + (tokens + other_rows) * width
-        return cls(parameters, 16 * layers + 5, layers, width, tokens, tokens * width)
+        sides = layers * (10 * width + 2 * inner)
+        return cls(parameters, 16 * layers + 5, layers, width, tokens, tokens * width, sides)
 
     @classmethod
     def assumed(cls, name: str) -> Encoder:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 
+from metalearn.methods.supervised import SupervisedSettings
 from metalearn.runs.plan import PlannedModel
 from metalearn.tasks import task_kind
 
@@ -12,10 +13,14 @@ _TENSOR_HEADER, _MODEL_RECORDS, _STAGE_RECORDS, _EVALUATION_RECORDS = 110, 4_000
 _STEP, _LABEL_ROW, _PROBABILITY, _ANSWER_ROW = 170, 66, 25, 150
 
 
-def model_bytes(planned: PlannedModel) -> int:
-    """An exported model is in fp32, whatever the starting one is in."""
-    encoder = planned.encoder
-    parameters = encoder.parameters + encoder.width**2 * _heads(planned)
+def model_bytes(planned: PlannedModel, evaluation: str | None = None) -> int:
+    """A stage's model, or one that an `evaluation` saves. It is always in fp32."""
+    encoder, parameters = planned.encoder, planned.encoder.width**2 * _heads(planned)
+    if evaluation:
+        lora = SupervisedSettings.model_validate(planned.tuning[evaluation]).lora
+    else:
+        lora = planned.workload.settings.lora
+    parameters += lora.rank * encoder.matrix_sides if lora else encoder.parameters
     rest = encoder.tensors * _TENSOR_HEADER + encoder.tokenizer_bytes + _MODEL_RECORDS
     return parameters * _FP32 + rest
 
@@ -25,7 +30,9 @@ def checkpoint_bytes(planned: PlannedModel) -> int:
     assert planned.recipe
     encoder, settings = planned.encoder, planned.workload.settings
     parameters = encoder.width**2 * _heads(planned)
-    if not settings.freezes_encoder:
+    if settings.lora and not settings.freezes_encoder:
+        parameters += settings.lora.rank * encoder.matrix_sides
+    elif not settings.freezes_encoder:
         parameters += encoder.body + encoder.table_for(planned.workload.vocabulary)
     # The weights, the best so far, their average, and the optimiser's state.
     copies = 1 + bool(planned.recipe.chosen_on) + bool(settings.ema_decay)

@@ -27,6 +27,7 @@ from metalearn.model.kernels.choice import choose_kernels
 from metalearn.model.loading import load_model
 from metalearn.model.lora import add_lora
 from metalearn.model.network import Network
+from metalearn.model.peft_format import read_adapter
 from metalearn.model.starting import StartingWeights
 from metalearn.model.vocabulary import keep_only_tokens
 from metalearn.tasks.prepared import vocabulary
@@ -55,8 +56,9 @@ def assemble(
     recipe = stage.recipe
     method = method_class(recipe.method)
     start = start or stage.pretrained
-    hf_model = load_model(start, stage.heads, recipe.dropout, recipe.seed)
-    settings = recipe.method_settings().for_width(hf_model.config.hidden_size)
+    settings = recipe.method_settings()
+    hf_model = load_model(start, stage.heads, recipe.dropout, recipe.seed, merge=not settings.lora)
+    settings = settings.for_width(hf_model.config.hidden_size)
     if method.learns_prototypes:
         _turn_off_head_dropout(hf_model)
     stores = [split.store for task in stage.data.values() for split in task.splits.values()]
@@ -78,7 +80,8 @@ def assemble(
     network.backbone.splits_batches = mesh.shards == 1
     scorer = Scorer(without_weights(network), world, dtype)
     if settings.lora:  # the scorer's network stays plain, and is given merged weights
-        add_lora(hf_model, settings.lora, recipe.seed, settings.frozen_layers)
+        earlier = read_adapter(start, hf_model)
+        add_lora(hf_model, settings.lora, recipe.seed, settings.frozen_layers, earlier)
     engine: Engine
     if mesh.shards == 1:
         engine = PlainEngine(network, mesh, settings, dtype)

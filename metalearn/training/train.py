@@ -19,7 +19,7 @@ from metalearn.engine.signals import StopRequest
 from metalearn.engine.task_source import Pools, SourceInputs
 from metalearn.engine.world import World
 from metalearn.files import digest, remove
-from metalearn.model.export import export_weights
+from metalearn.model.export import export_adapter, export_weights
 from metalearn.model.heads import output_layer_name
 from metalearn.model.loading import load_model
 from metalearn.model.network import Network, Weights
@@ -56,7 +56,7 @@ def train(
     del loop, training  # the export reuses the optimiser's memory
     gc.collect()  # DeepSpeed holds it in cycles
     if world.leads:
-        export(stage, start, scorer.skeleton, weights, folder / "model")
+        export(stage, start, scorer.skeleton, weights, folder / "model", runtime.cache)
     else:
         for _ in weights.values():  # sharded ones are gathered, for which every rank must ask
             pass
@@ -64,20 +64,29 @@ def train(
     return progress
 
 
-def export(stage: Stage, start: Path, network: Network, weights: Weights, folder: Path) -> None:
+def export(
+    stage: Stage,
+    start: Path,
+    network: Network,
+    weights: Weights,
+    folder: Path,
+    cache: Path | None = None,
+) -> None:
     """Write the trained weights, together with the heads that the starting model had."""
     remove(folder)
     recipe, description = stage.recipe, stage.describe(read_description(start).heads)
-    hf_model = load_model(start, description.heads, recipe.dropout, recipe.seed)
-    trained: Iterable[tuple[str, Tensor]] = (
-        (name, weight) for name, weight in weights.items() if ".lora_" not in name
-    )
+    lora = recipe.method_settings().lora
+    hf_model = load_model(start, description.heads, recipe.dropout, recipe.seed, merge=not lora)
+    trained: Iterable[tuple[str, Tensor]] = weights.items()
     if not any(head.labels for head in stage.heads):  # its classifier only filled the place
         unused = f"{output_layer_name(hf_model)}."
         trained = ((name, weight) for name, weight in trained if not name.startswith(unused))
     task = stage.exported
     hf_model.config.update({"task_kind": task.task.kind, "task_language": task.language})
-    export_weights(hf_model, start, network, trained, description, folder)
+    if lora:
+        export_adapter(hf_model, start, lora, trained, description, folder, cache)
+    else:
+        export_weights(hf_model, start, network, trained, description, folder)
     export_tokenizer(start, task.kind.max_length(recipe), folder)
 
 
