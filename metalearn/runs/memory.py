@@ -28,6 +28,8 @@ _GPU_LIBRARIES, _FRAGMENTATION = 1_500_000_000, 1.1
 _HOST_LIBRARIES = 4_000_000_000
 # In parameters, as engine/zero.py configures them.
 _ZERO_BUCKET, _ZERO_LIVE = 2**24, 2**26
+# The most tasks and tokens in a pass of engine/side_by_side.py.
+_MOST_SIDE_BY_SIDE, _SHARED_TOKENS = 8, {"cpu": 1024, "cuda": 16_384}
 # The tokens of a batch in engine/scoring.py, and the values that one holds for each hidden unit.
 _SCORED_TOKENS, _SCORED_PER_HIDDEN_UNIT = {"cpu": 2048, "cuda": 32_768}, 12
 
@@ -125,7 +127,11 @@ def training_memory(
         if device.is_gpu and size != _FP32 and not is_functional and memory.recompute is not True:
             kept["CUDA graphs"] = size * trained
     step = _gradients(trained, size, shards, zero) | _adapted_weights(settings, trained, size)
-    step["activations"] = _activations(encoder, workload, size, shards, memory, device)
+    beside = _tasks_side_by_side(workload, slots, shards, memory, device)
+    if beside > 1:  # each has its own trained weights and gradients, and one pass holds them all
+        kept["other tasks' weights"] = (beside - 1) * (part + weights["working weights"])
+        step["gradients"] *= beside
+    step["activations"] = beside * _activations(encoder, workload, size, shards, memory, device)
     if zero == 3:  # the word table or the layers that ZeRO keeps at hand, and their gradients
         step["gathered weights"] = 2 * size * max(table, min(_ZERO_LIVE, whole))
 
@@ -183,6 +189,19 @@ def _method_state(settings: StageSettings, part: int, slots: int) -> Terms:
         state |= {"theta": part, "delta": part, "velocity": part if settings.outer_momentum else 0}
         state["adam"] *= 1 if settings.adam_state == "reset" else slots
     return state
+
+
+def _tasks_side_by_side(
+    workload: Workload, slots: int, shards: int, memory: Memory, device: Device
+) -> int:
+    """How many of a rank's Reptile tasks may share a pass, which takes LoRA."""
+    settings = workload.settings
+    if not (settings.lora and isinstance(settings, ReptileSettings) and workload.in_groups):
+        return 1
+    if shards > 1 or memory.micro_batches > 1:
+        return 1
+    fitting = _SHARED_TOKENS["cuda" if device.is_gpu else "cpu"] // max(1, workload.pass_tokens)
+    return max(1, min(slots, _MOST_SIDE_BY_SIDE, fitting))
 
 
 def _micro_batches(settings: StageSettings, memory: Memory) -> int:
