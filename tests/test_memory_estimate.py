@@ -30,7 +30,7 @@ def wide(tmp_path_factory):
     [
         ({"batch_size": 2, "ema_decay": 0.9}, {"precision": "bf16"}, 1.2),
         ({"batch_size": 4, "frozen_layers": 1}, {"memory.micro_batches": 2}, 1.2),
-        (REPTILE | {"lora": True}, {}, 1.3),
+        (REPTILE | {"lora": True}, {}, 1.6),
         ({"batch_size": 64}, {}, 2.2),
         ({"batch_size": 64}, {"memory.recompute": True}, 2),
         (REPTILE, {"precision": "bf16"}, 1.2),

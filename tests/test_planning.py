@@ -131,7 +131,7 @@ class TestLayouts:
         planned(document, **site | {"gpu_memory_gb": int(size)})
         planned(document, **site | {"max_nodes": int(nodes)})
         settings = re.findall(r"(train\.\w+)=(\w+)", message)
-        assert len(settings) == 2
+        assert len(settings) == 3
         for name, value in settings:
             planned(document, {name: value}, **site)
 
