@@ -149,6 +149,7 @@ class NoReading(TorchFunctionMode):
 @pytest.mark.parametrize("precision", ["fp32", *["bf16"] * GPU])
 def test_a_step_never_waits_for_the_device(base, method_of, method, precision):
     method = method_of(settings_for(base, method) | {"precision": precision, "kernels": "auto"})
+    method.engine._on_cpu = False  # on a CPU, the update looks at the gradient
     for step in range(3):  # capturing a new shape does wait
         method.take_step(step)
     if GPU:

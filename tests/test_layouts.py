@@ -64,7 +64,7 @@ EXPERIMENTS = {
     "queue of 1": {"train": REPTILE | {"queue": 1}},
     "with QA": {
         "train": REPTILE
-        | {"tasks": ["nli-en", "qa-fa"], "shot": 1, "temperature": 9, "adam_state": "keep"}
+        | {"tasks": ["nli-en", "qa-fa"], "shot": 1, "temperature": 9, "adam_state": "variance"}
     },
     "multi-task": {
         "train": COMMON | {"tasks": ["nli-en", "qa-fa"], "steps": 6},

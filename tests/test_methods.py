@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import metalearn
+from metalearn.engine import chunks
 from metalearn.methods.reptile import ReptileSettings
 from tests.helpers import AUXILIARY, OPTIMISER, assert_same_weights, json_lines, metrics, weights
 from tests.reference import LABELS, Reference, encode, sample_rows, stock_predictions
@@ -72,6 +73,22 @@ def check_against_reference(base, settings, seen):
 def test_method_matches_plain_torch(base, tiny, seen, case, model_type, weight_decay):
     settings = {"steps": 3} | CASES[case] | OPTIMISER | {"clip": 2.0, "weight_decay": weight_decay}
     check_against_reference(base | {"model": str(tiny(model_type))}, settings, seen)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU updates every block")
+@pytest.mark.parametrize("case", ["reptile", "reptile by Eq. 3 alone"])
+def test_leaving_out_blocks_with_no_gradient_changes_nothing(base, seen, monkeypatch, case):
+    shares, apply = set(), chunks.Update.apply_to_blocks
+
+    def recording_apply(update, chunk, weights, gradient, blocks):
+        shares.add(len(blocks) * chunks.BLOCK / len(gradient))
+        apply(update, chunk, weights, gradient, blocks)
+
+    monkeypatch.setattr(chunks, "_FEW_BLOCKS", 0.9)
+    monkeypatch.setattr(chunks.Update, "apply_to_blocks", recording_apply)
+    settings = CASES[case] | OPTIMISER | {"steps": 3, "shot": 1, "clip": 2.0, "weight_decay": 0.5}
+    check_against_reference(base, settings, seen)
+    assert shares >= {0, 1 / 3, 2 / 3}
 
 
 @pytest.mark.parametrize("model_type", ["electra", "roformer"])

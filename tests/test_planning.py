@@ -32,6 +32,7 @@ from tests.test_grid import dry_run, elsewhere, grid_of  # noqa: F401
 
 XL, XXL = "facebook/xlm-roberta-xl", "facebook/xlm-roberta-xxl"
 REPTILE = {"train": {"method": "reptile", "tasks": AUXILIARY}}
+KEEPING_ADAM = {"train": REPTILE["train"] | {"adam_state": "keep"}}
 FINETUNE = {"finetune": {}}
 EVALUATE = {"evaluate": {"shots": [8]}}
 TWO_TASKS, FOUR_TASKS = (f"{ranks} ranks, tasks side by side" for ranks in (2, 4))
@@ -123,7 +124,7 @@ class TestLayouts:
         assert (runtime.parallel.ranks, runtime.parallel.zero) == (4 * layout.nodes, 3)
 
     def test_what_a_refusal_offers_does_fit(self):
-        document, site = REPTILE | {"model": XXL}, {"gpu_memory_gb": 70, "max_nodes": 2}
+        document, site = KEEPING_ADAM | {"model": XXL}, {"gpu_memory_gb": 70, "max_nodes": 2}
         with pytest.raises(UserError, match="fits no layout") as refusal:
             planned(document, **site)
         message = str(refusal.value)
@@ -173,7 +174,7 @@ class TestLayouts:
             {"name": "base", "axes": {"shot": [1, 2]}},
             {"name": "XL", "settings": {"model": XL}},
         ]
-        document = REPTILE | FINETUNE | EVALUATE | {"target": "nli-fa", "rows": rows}
+        document = KEEPING_ADAM | FINETUNE | EVALUATE | {"target": "nli-fa", "rows": rows}
         profile = Profile(gpu_memory_gb=40, max_array_size=1000)
         launch, trials = dry_run(grid_of(document), profile), trials_for(grid_of(document), profile)
         assert len(trials) < len(launch.layouts)

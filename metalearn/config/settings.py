@@ -146,7 +146,12 @@ class StageSettings(Settings):
     @property
     def optimiser_copies(self) -> int:
         """The size of the optimiser's state in a checkpoint, in copies of the weights."""
-        return 2
+        return self.adam_moments
+
+    @property
+    def adam_moments(self) -> int:
+        """With `adam_beta1=0`, the first moment is the gradient itself and is not kept."""
+        return 2 if self.adam_beta1 else 1
 
     @property
     def freezes_encoder(self) -> bool:

@@ -41,6 +41,7 @@ class Engine(ABC):
 
     def __init__(self, network: Network, mesh: Mesh, settings: StageSettings) -> None:
         self.network, self.mesh = network, mesh
+        self._keeps_first_moment = settings.adam_moments == 2
         self.scaler = LossScaler(torch.float32, mesh.world.device)
         """An engine that can run in fp16 replaces this with one for its own precision."""
         if settings.freezes_encoder:
@@ -92,7 +93,8 @@ class Engine(ABC):
 
     def new_moments(self) -> Moments:
         """Fresh Adam state, which is in use from now on."""
-        moments = Moments(self.zeros(), self.zeros(), self.weights[0].new_zeros(len(self.weights)))
+        first = self.zeros() if self._keeps_first_moment else []
+        moments = Moments(first, self.zeros(), self.weights[0].new_zeros(len(self.weights)))
         self.use_moments(moments)
         return moments
 

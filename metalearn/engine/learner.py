@@ -277,7 +277,6 @@ class Learner:
         Of the heads, only those of `kinds` move.
         """
         heads = {one.name if isinstance(one, Head) else one.head_name for one in kinds}
-        self.sum_over_groups(self.unsharded.gradients)
         self.unsharded.apply_gradients(lr, heads)
 
     @property

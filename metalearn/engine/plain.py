@@ -4,40 +4,23 @@ import copy
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.optim.functional import adamw
 
 from metalearn.config.settings import StageSettings
 from metalearn.data.corpus import Batch
 from metalearn.engine.base import Engine, Piece
+from metalearn.engine.chunks import Chunk, Update, block_norms, cut_into_chunks
 from metalearn.engine.loss_scale import LossScaler
 from metalearn.engine.mesh import Mesh
-from metalearn.engine.optimizer import Flat, Moments, is_stepped, parameter_groups
+from metalearn.engine.optimizer import BLOCK, Flat, Moments, is_stepped, parameter_groups
 from metalearn.engine.upcast import Upcast
 from metalearn.model.network import Network
 
-# Matrix kernels want each weight to start on a vector boundary. `_norm` uses rows of this size.
-_ALIGNMENT = 256
 # On a CPU the update is memory-bound, so each chunk is finished while it is in the cache.
-# The size is a multiple of the alignment, so that no chunk holds only padding.
+# The size is a multiple of `BLOCK`, so that no chunk holds only padding.
 _CHUNK = {"cpu": 2**19, "cuda": 2**40}
-
-
-@dataclass(frozen=True)
-class _Chunk:
-    """A stretch of one flat tensor, and the parts of parameters that lie in it."""
-
-    flat: int
-    in_flat: slice
-    parts: list[tuple[str, slice, slice]]
-    """Each one's name, its place in the parameter, and its place in the chunk."""
-    is_last: bool
-
-    def of(self, flats: Flat) -> Tensor:
-        return flats[self.flat][self.in_flat]
 
 
 class PlainEngine(Engine):
@@ -57,7 +40,7 @@ class PlainEngine(Engine):
             for parameter in group["params"]:
                 size = parameter.numel()
                 self._pieces[names[parameter]] = Piece(index, slice(end, end + size), slice(None))
-                end += -(-size // _ALIGNMENT) * _ALIGNMENT
+                end += -(-size // BLOCK) * BLOCK
             self.weights.append(torch.zeros(end, device=mesh.world.device))
         self.scatter(self._parameters, self.weights)
         # In fp32, these are the master weights themselves.
@@ -67,7 +50,9 @@ class PlainEngine(Engine):
         for name, frozen in self._frozen.items():
             network.hf_model.get_parameter(name).data = frozen.to(dtype)
         network.to(mesh.world.device)
-        self._chunks, self._accumulating = list(self._cut_into_chunks()), False
+        self._on_cpu, self.is_accumulating = mesh.world.device.type == "cpu", False
+        chunk_size = _CHUNK[mesh.world.device.type]
+        self._chunks = list(cut_into_chunks(self.weights, self._pieces, chunk_size))
 
     def twin(self) -> PlainEngine:
         """An engine for a copy of the network, which shares the frozen weights and the loss scale.
@@ -116,7 +101,7 @@ class PlainEngine(Engine):
 
     @functools.cached_property
     def gradients(self) -> Flat:
-        """What has been accumulated since the last step, in fp32 and times the loss scale."""
+        """While `is_accumulating`, the sum so far, in fp32 and times the loss scale."""
         return self.zeros()
 
     @functools.cached_property
@@ -128,16 +113,19 @@ class PlainEngine(Engine):
         self._add_gradients(_gradients(self.scaler.scaled(loss), weights or self._parameters))
 
     def _add_gradients(self, gradients: Mapping[str, Tensor]) -> None:
+        if not self.is_accumulating and len(gradients) < len(self._parameters):
+            torch.foreach.zero_(self.gradients)
         # The first gradient is copied: with mixed precisions, copy_ is one kernel and add_ is not.
-        combine = torch.foreach.add_ if self._accumulating else torch.foreach.copy_
+        combine = torch.foreach.add_ if self.is_accumulating else torch.foreach.copy_
         combine([self._gradient_views[name] for name in gradients], list(gradients.values()))
-        self._accumulating = True
+        self.is_accumulating = True
 
     def apply_gradients(self, lr: float, heads: Collection[str]) -> None:
-        """One clipped AdamW step on what `gradients` holds."""
-        self._update(self.gradients, lambda chunk: chunk.of(self.gradients), lr, heads)
-        torch.foreach.zero_(self.gradients)
-        self._accumulating = False
+        """One clipped AdamW step on what all task groups have accumulated."""
+        if not self.is_accumulating:
+            torch.foreach.zero_(self.gradients)
+        self.mesh.sum_over_groups(self.gradients)
+        self._step_on_accumulated(lr, heads)
 
     def step(self, loss: Tensor, lr: float, head: str) -> None:
         self.step_on(_gradients(self.scaler.scaled(loss), self._parameters), lr, head)
@@ -149,23 +137,23 @@ class PlainEngine(Engine):
 
     def step_on(self, gradients: Mapping[str, Tensor], lr: float, head: str) -> None:
         """`step`, given the scaled loss's gradient for each of `parameters`."""
-        if self._accumulating or self.scaler.enabled or self.mesh.world.device.type != "cpu":
+        if self.is_accumulating or self.scaler.enabled or not self._on_cpu:
             self._add_gradients(gradients)
-            self.apply_gradients(lr, [head])
+            self._step_on_accumulated(lr, [head])
             return
-        gradients = {name: gradient.reshape(-1) for name, gradient in gradients.items()}
-        room = torch.empty(_CHUNK["cpu"])
+        # Each chunk is converted in its turn, so the whole gradient is never held in fp32.
+        flattened = {name: gradient.reshape(-1) for name, gradient in gradients.items()}
+        norms = block_norms([flattened[name] for name in self._pieces])
+        self._update(lambda chunk: chunk.of_parameters(flattened), norms, lr, [head])
 
-        def in_fp32(chunk: _Chunk) -> Tensor:
-            """Convert one chunk, so that the whole gradient is never held in fp32."""
-            gradient = room[: chunk.in_flat.stop - chunk.in_flat.start]
-            places = [gradient[in_chunk] for _, _, in_chunk in chunk.parts]
-            if sum(map(len, places)) < len(gradient):
-                gradient.zero_()  # for the gaps that align the parameters
-            torch.foreach.copy_(places, [gradients[name][part] for name, part, _ in chunk.parts])
-            return gradient
+    def _step_on_accumulated(self, lr: float, heads: Collection[str]) -> None:
+        self._update(lambda chunk: chunk.of(self.gradients), self._norms(), lr, heads)
 
-        self._update(list(gradients.values()), in_fp32, lr, [head])
+    def _norms(self) -> Tensor:
+        """The norms of the parts of `gradients`. On a CPU, those are its blocks."""
+        if self._on_cpu:
+            return block_norms(self.gradients)
+        return torch.stack(torch.foreach.norm(self.gradients))
 
     def changing(self, *flats: Flat) -> Iterator[list[Tensor]]:
         for chunk in self._chunks:
@@ -176,48 +164,31 @@ class PlainEngine(Engine):
         for chunk in self._chunks:
             self._refresh(chunk)
 
-    def _refresh(self, chunk: _Chunk) -> None:
+    def _refresh(self, chunk: Chunk) -> None:
         if self._working[chunk.flat] is not self.weights[chunk.flat]:
             chunk.of(self._working).copy_(chunk.of(self.weights))
 
     def _update(
-        self,
-        whole: list[Tensor],
-        of_chunk: Callable[[_Chunk], Tensor],
-        lr: float,
-        heads: Collection[str],
+        self, gradient: Callable[[Chunk], Tensor], norms: Tensor, lr: float, heads: Collection[str]
     ) -> None:
-        """Take an AdamW step. `whole` is the gradient to clip by; `of_chunk` gives it in fp32."""
-        moments = self._moments
-        divisor, overflow = self._divisor_and_overflow(whole)
+        """Take an AdamW step on `gradient`, whose parts have these norms."""
+        divisor, overflow = self._divisor_and_overflow(norms)
+        moving = None
+        if self._on_cpu and not overflow:
+            by_flat = (norms != 0).split([len(flat) // BLOCK for flat in self.weights])
+            moving = self._moments.moving_blocks([one.numpy() for one in by_flat])
         for chunk in self._chunks:
             group = self._groups[chunk.flat]
-            if not is_stepped(group, heads):
-                continue
-            # Each call adds 1 to the count that it is given, so only a flat tensor's last chunk
-            # gets the real one.
-            count = moments.steps[chunk.flat]
-            adamw(
-                [chunk.of(self.weights)],
-                [of_chunk(chunk)],
-                [chunk.of(moments.first)],
-                [chunk.of(moments.second)],
-                [],
-                [count if chunk.is_last else count.clone()],
-                fused=True,
-                lr=lr * group["lr_factor"],
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                weight_decay=group["weight_decay"],
-                eps=group["eps"],
-                amsgrad=False,
-                maximize=False,
-                grad_scale=divisor,
-                found_inf=overflow,
-            )
-            self._refresh(chunk)
+            if is_stepped(group, heads):
+                update = Update(self._moments, group, lr * group["lr_factor"], divisor, overflow)
+                if moving and (blocks := chunk.few_of(moving)) is not None:
+                    update.apply_to_blocks(chunk, self.weights, gradient(chunk), blocks)
+                else:
+                    update.apply(chunk, self.weights, gradient(chunk))
+                self._refresh(chunk)
+        self.is_accumulating = False
 
-    def _divisor_and_overflow(self, gradient: list[Tensor]) -> tuple[Tensor | None, Tensor | None]:
+    def _divisor_and_overflow(self, norms: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """What unscales and clips the gradient, and 1 if the update must be skipped.
 
         Fused AdamW takes both as tensors. That saves a pass over the gradient, and a host read.
@@ -225,7 +196,7 @@ class PlainEngine(Engine):
         clip, scale = self._settings.clip, self.scaler.scale
         if not clip and not self.scaler.enabled:
             return None, None
-        norm = _norm(gradient)
+        norm = norms.norm()
         if clip:
             divisor = ((norm + 1e-6 * scale) / clip).clamp(min=scale)
         else:
@@ -236,33 +207,7 @@ class PlainEngine(Engine):
         self.scaler.count(overflow)
         return divisor, overflow
 
-    def _cut_into_chunks(self) -> Iterator[_Chunk]:
-        size = _CHUNK[self.mesh.world.device.type]
-        for index, flat in enumerate(self.weights):
-            places = {
-                name: piece.in_flat for name, piece in self._pieces.items() if piece.flat == index
-            }
-            for low in range(0, len(flat), size):
-                high, parts = min(low + size, len(flat)), []
-                for name, place in places.items():
-                    if (start := max(place.start, low)) < (end := min(place.stop, high)):
-                        in_parameter = slice(start - place.start, end - place.start)
-                        parts.append((name, in_parameter, slice(start - low, end - low)))
-                yield _Chunk(index, slice(low, high), parts, is_last=high == len(flat))
-
 
 def _gradients(loss: Tensor, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     gradients = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
     return dict(zip(weights, gradients, strict=True))
-
-
-def _norm(gradients: list[Tensor]) -> Tensor:
-    if gradients[0].device.type != "cpu":
-        return torch.stack(torch.foreach.norm(gradients)).norm()
-    # torch takes a vector's norm on one thread, and would copy it to fp32 first. The norms of
-    # rows are spread over all threads.
-    rows = [
-        one.view(-1, _ALIGNMENT) if len(one) % _ALIGNMENT == 0 else one[None].float()
-        for one in gradients
-    ]
-    return torch.cat([torch.linalg.vector_norm(one, dim=1) for one in rows]).float().norm()

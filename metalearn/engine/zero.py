@@ -20,7 +20,12 @@ from metalearn.engine.allocator import return_freed_memory
 from metalearn.engine.base import Engine, Piece
 from metalearn.engine.loss_scale import LossScaler
 from metalearn.engine.mesh import Mesh
-from metalearn.engine.optimizer import Moments, is_stepped, parameter_groups
+from metalearn.engine.optimizer import (
+    Moments,
+    is_stepped,
+    parameter_groups,
+    use_gradient_as_first_moment,
+)
 from metalearn.engine.sharded import ReadPart, ShardedWeights
 from metalearn.model.lora import is_adapted, merged_weight
 from metalearn.model.network import Network, Weights
@@ -47,6 +52,8 @@ class ZeroEngine(Engine):
         self.scaler = LossScaler(dtype, mesh.world.device)
         names = {parameter: name for name, parameter in self._parameters.items()}
         self._optimizer = torch.optim.AdamW(parameter_groups(network, settings), fused=True)
+        if not self._keeps_first_moment:
+            use_gradient_as_first_moment(self._optimizer)
         import_deepspeed(mesh.world.device)
         group, configuration = _GroupAsWorld(mesh), _configuration(settings, dtype, level)
         if level == 3:
@@ -130,10 +137,10 @@ class ZeroEngine(Engine):
         self._deepspeed.step()  # which updates only after the last
 
     def use_moments(self, moments: Moments) -> None:
-        for flat, first, second, step in zip(
-            self.weights, moments.first, moments.second, moments.steps, strict=True
-        ):
-            self._optimizer.state[flat] = {"step": step, "exp_avg": first, "exp_avg_sq": second}
+        for index, flat in enumerate(self.weights):
+            first = {"exp_avg": moments.first[index]} if moments.first else {}
+            others = {"step": moments.steps[index], "exp_avg_sq": moments.second[index]}
+            self._optimizer.state[flat] = first | others
 
     @torch.no_grad()
     def refresh(self) -> None:

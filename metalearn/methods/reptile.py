@@ -74,7 +74,7 @@ class ReptileSettings(EpisodicSettings):
             adam_states = 0
         else:
             adam_states = self.queue if self.update == "parallel" else 1
-        return 2 * adam_states + bool(self.outer_momentum)
+        return self.adam_moments * adam_states + bool(self.outer_momentum)
 
 
 class Reptile(Episodic[ReptileSettings]):

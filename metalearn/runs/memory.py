@@ -184,7 +184,7 @@ def _trained_and_frozen(encoder: Encoder, table: int, settings: StageSettings) -
 
 def _method_state(settings: StageSettings, part: int, slots: int) -> Terms:
     """What lasts from step to step, given the bytes of a rank's `part` of the fp32 weights."""
-    state = {"adam": 2 * part, "average": part if settings.ema_decay else 0}
+    state = {"adam": settings.adam_moments * part, "average": part if settings.ema_decay else 0}
     if isinstance(settings, ReptileSettings):
         state |= {"theta": part, "delta": part, "velocity": part if settings.outer_momentum else 0}
         state["adam"] *= 1 if settings.adam_state == "reset" else slots
