@@ -23,6 +23,7 @@ from metalearn.data.text import composed, in_words
 from metalearn.data.workbook import SPREADSHEET_ERRORS
 from metalearn.errors import UserError, suggestion
 from metalearn.tasks.base import Files, TaskKind
+from metalearn.tasks.by_word import tokenise_texts
 
 NLI_LABELS = ("entailment", "neutral", "contradiction")
 FIRST_OF_A_PAIR = [
@@ -76,6 +77,7 @@ class Classification(TaskKind):
 
     name, version, head, metric = "classification", 2, "classifier", "accuracy"
     text_fields = ("text", "text_pair")
+    encoded_at_once = 32_768  # more examples share more words
     no_gold: tuple[str, ...] = ("",)
     """How files mark a row that has no label."""
     schema = Schema(
@@ -159,18 +161,12 @@ class Classification(TaskKind):
             else composed(one.first)
             for one in examples
         ]
-        encoded = tokenizer(
-            texts, truncation=True, max_length=lengths.max_length, return_attention_mask=False
-        )
-        ids = np.fromiter(itertools.chain.from_iterable(encoded["input_ids"]), np.int32)
-        types = np.zeros(len(ids), np.uint8)
-        if "token_type_ids" in encoded:
-            types[:] = list(itertools.chain.from_iterable(encoded["token_type_ids"]))
+        ids, types = tokenise_texts(texts, tokenizer, lengths.max_length)
         labels = np.array([-1 if example.gold is None else example.gold for example in examples])
         arrays: dict[str, np.ndarray] = {
-            "ids": ids,
-            "types": types,
-            "lengths": np.array(list(map(len, encoded["input_ids"]))),
+            "ids": np.fromiter(itertools.chain.from_iterable(ids), np.int32),
+            "types": np.fromiter(itertools.chain.from_iterable(types), np.uint8),
+            "lengths": np.array(list(map(len, ids))),
             "classes": labels,
             "targets": labels,
             "rows": np.array([example.row for example in examples]),

@@ -8,6 +8,7 @@ import numpy as np
 
 from metalearn.data.examples import Example
 from metalearn.data.store import TokenStore
+from metalearn.tasks.by_word import template
 
 QUESTION, PASSAGE = 0, 1
 
@@ -78,7 +79,7 @@ def tokenise(examples: Sequence[Example], tokenizer: Any) -> Iterator[Tokens]:
             texts, alone["input_ids"], alone["offset_mapping"], strict=True
         )
     }
-    frame = _frame(tokenizer)
+    frame = template(tokenizer, is_pair=True)
     for example in examples:
         own = tokens[example.first], tokens[example.second]
         pieces = [
@@ -90,22 +91,6 @@ def tokenise(examples: Sequence[Example], tokenizer: Any) -> Iterator[Tokens]:
         yield Tokens(
             joined[:, 0], types.astype(np.uint8), joined[:, 1:], parts, np.arange(len(joined))
         )
-
-
-def _frame(tokenizer: Any) -> list[tuple[int, int, int]]:
-    """Return the tokenizer's template for a pair, as (part, type, id) entries.
-
-    Each special token has an entry, and each of the two texts has one as a placeholder.
-    """
-    pair = tokenizer("a", "b")
-    ids = pair["input_ids"]
-    parts = [-1 if part is None else part for part in pair.sequence_ids()]
-    entries = zip(parts, pair.get("token_type_ids", [0] * len(ids)), ids, strict=True)
-    return [
-        entry
-        for place, entry in enumerate(entries)
-        if entry[0] < 0 or entry[0] not in parts[:place]
-    ]
 
 
 def window_arrays(windows: Sequence[Tokens], rows: Sequence[int]) -> dict[str, np.ndarray]:
