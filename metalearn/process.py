@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from metalearn.lazy_transformers import import_transformers_lazily
+from metalearn.lazy_libraries import import_libraries_lazily
 
 
 def tune_process() -> None:
@@ -16,7 +16,7 @@ def tune_process() -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # By default, garbage collection takes a quarter of the time to import torch and transformers.
     gc.set_threshold(50_000)
-    import_transformers_lazily()
+    import_libraries_lazily()
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from tests.helpers import ROOT
 
 LAYERS = [
     {"errors", "files", "formats", "messages", "paths", "process", "records"}
-    | {"credentials", "lazy_transformers", "out_of_memory", "user_code"},
+    | {"credentials", "lazy_libraries", "out_of_memory", "user_code"},
     {"config"},
     {"data"},
     {"model"},

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.stats import binomtest
+from scipy.special import betaincinv
 
 from metalearn.evaluation.fitted import Confusion, Estimate
 from metalearn.ridge.head import HeldOut
@@ -22,7 +22,7 @@ def estimate(held_out: HeldOut, all_labels: np.ndarray, names: Sequence[str]) ->
     if len(gold) < _FEWEST_HELD_OUT or typical < FEWEST_ROWS_OF_A_LABEL:
         return None
     right = int(np.sum(gold == predicted))
-    low, high = binomtest(right, len(gold)).proportion_ci(_CONFIDENCE)
+    low, high = _exact_interval(right, len(gold) - right)
     pairs = Counter(
         (names[min(pair)], names[max(pair)])
         for pair in zip(gold, predicted, strict=True)
@@ -34,6 +34,14 @@ def estimate(held_out: HeldOut, all_labels: np.ndarray, names: Sequence[str]) ->
         interval=(100 * low, 100 * high),
         confused=[Confusion(labels=two, rows=n) for two, n in pairs.most_common(_MOST_CONFUSIONS)],
     )
+
+
+def _exact_interval(right: int, wrong: int) -> tuple[float, float]:
+    """Clopper and Pearson's, without the second that importing scipy.stats takes."""
+    tail = (1 - _CONFIDENCE) / 2
+    low = betaincinv(right, wrong + 1, tail) if right else 0
+    high = betaincinv(right + 1, wrong, 1 - tail) if wrong else 1
+    return float(low), float(high)
 
 
 def estimate_text(found: Estimate | None) -> str:

@@ -6,22 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
+lazy import torch
 
 from metalearn.config.settings import Runtime
-from metalearn.data.corpus import Corpus
-from metalearn.engine.scoring import batches, over_batches
-from metalearn.engine.world import World, claim_device
+from metalearn.data.corpus import Batch, Corpus
 from metalearn.errors import UserError
 from metalearn.model.adapter_folder import is_adapter
-from metalearn.model.loading import load_model
-from metalearn.model.network import Network
 from metalearn.model.pretrained import find_model
 from metalearn.paths import exists
 from metalearn.records import Record, StoredRecord
 from metalearn.report.similarity import StreamingCca, cosine_hausdorff, principal_plane
 from metalearn.runs.folders import StageFolder
 from metalearn.tasks.prepared import TaskData
+lazy from metalearn.engine.scoring import over_batches
+lazy from metalearn.engine.world import World, claim_device
+lazy from metalearn.model.loading import load_model
+lazy from metalearn.model.network import Network
 
 log = logging.getLogger(__name__)
 
@@ -73,10 +73,15 @@ def analyse(folder: StageFolder, rows: int) -> Analysis:
     found: dict[str, Any] = {"rows": rows, "confusion": _confusion(folder, target)}
     earlier = [one.stage() for one in folder.chain()[1:]] or [stage]
     trained = {name: task for one in earlier for name, task in one.data.items()}
-    if auxiliary := [task for name, task in trained.items() if name != target.name]:
-        found |= _nearness(network, _sample(auxiliary, rows), targets, target.kind.head_name, world)
+    head, embeddings = target.kind.head_name, None
     if before:
-        found["cca"] = _cca_by_layer(_network(before, target, world), network, targets, world)
+        start = _network(before, target, world)
+        found["cca"], embeddings = _cca_by_layer(start, network, targets, head, world)
+    if auxiliary := [task for name, task in trained.items() if name != target.name]:
+        others = _sample(auxiliary, rows)
+        if embeddings is None:
+            embeddings = _embed(network, targets, head, world)
+        found |= _nearness(others, targets, [_embed(network, others, head, world), embeddings])
     analysis = Analysis(**found)
     analysis.write(folder.path / "analysis.json")
     return analysis
@@ -102,13 +107,12 @@ def _sample(tasks: list[TaskData], rows: int) -> Corpus:
     return Corpus(stores)
 
 
-def _nearness(
-    network: Network, auxiliary: Corpus, target: Corpus, head: str, world: World
-) -> dict[str, Any]:
-    sets = [
-        over_batches(lambda batch: network(batch, head)[0], one, np.arange(len(one)), world)
-        for one in (auxiliary, target)
-    ]
+def _embed(network: Network, corpus: Corpus, head: str, world: World) -> np.ndarray:
+    return over_batches(lambda one: network(one, head)[0], corpus, np.arange(len(corpus)), world)
+
+
+def _nearness(auxiliary: Corpus, target: Corpus, sets: list[np.ndarray]) -> dict[str, Any]:
+    """`sets` has the embeddings of each of the two."""
     points = principal_plane(np.concatenate(sets))
     names = np.concatenate([np.array(corpus.names)[corpus.tasks] for corpus in (auxiliary, target)])
     pca = {
@@ -118,19 +122,27 @@ def _nearness(
     return {"pca": pca, "hausdorff": cosine_hausdorff(*sets)}
 
 
-@torch.no_grad()
-def _cca_by_layer(before: Network, after: Network, corpus: Corpus, world: World) -> list[float]:
-    """Run CCA over all tokens, since one row per pair would be too few for the layers' width."""
+def _cca_by_layer(
+    before: Network, after: Network, corpus: Corpus, head: str, world: World
+) -> tuple[list[float], np.ndarray]:
+    """Run CCA over all tokens, since one row per pair would be too few for the layers' width.
+
+    The same pass gives what `_embed` would.
+    """
     layers: list[StreamingCca] = []
-    for examples in batches(corpus, np.arange(len(corpus)), world.device):
-        batch = corpus.batch(examples)
-        pairs = list(
-            zip(before.backbone.all_states(batch), after.backbone.all_states(batch), strict=True)
-        )
-        layers = layers or [StreamingCca(states.shape[1]) for states, _ in pairs]
-        for layer, (old, new) in zip(layers, pairs, strict=True):
-            layer.add(old.cpu().numpy(), new.cpu().numpy())
-    return [layer.mean_correlation() for layer in layers]
+
+    def compare(batch: Batch) -> torch.Tensor:
+        old, new = before.backbone.all_states(batch), after.backbone.all_states(batch)
+        if not layers:
+            layers.extend(StreamingCca(states.shape[1]) for states in old)
+        for layer, first, second in zip(layers, old, new, strict=True):
+            layer.add(first.cpu().numpy(), second.cpu().numpy())
+        if after.reads_first_tokens(head):
+            return after.classify(batch, head, new[-1])[0]
+        return new[-1][batch.starts] if after.backbone.packs else after(batch, head)[0]
+
+    embeddings = over_batches(compare, corpus, np.arange(len(corpus)), world)
+    return [layer.mean_correlation() for layer in layers], embeddings
 
 
 def _confusion(folder: StageFolder, target: TaskData) -> Confusion | None:

@@ -113,7 +113,9 @@ def _takes_words_apart(tokenizer: Any) -> bool:
         _name(backend.model) in _MODELS
         and bool(splitters)
         and _name(splitters[0]) in _SPLIT_AT_SPACES
-        and all(_name(one) == "Metaspace" and one.prepend_scheme == "always" for one in splitters[1:])
+        and all(
+            _name(one) == "Metaspace" and one.prepend_scheme == "always" for one in splitters[1:]
+        )
         and all(_name(one) in _NORMALISE_WORDS_APART for one in normalisers)
         and not any(" " in str(token) for token in backend.get_added_tokens_decoder().values())
     )

@@ -1,6 +1,6 @@
-"""Importing only the parts of transformers that are used, which more than halves the time.
+"""Importing only those parts of transformers and scikit-learn that are used.
 
-Left alone, any model's class brings in SciPy, SymPy, Triton and torch's compiler.
+Left alone, any model's class brings in SciPy, Triton and torch's compiler, which takes seconds.
 """
 
 import sys
@@ -13,6 +13,8 @@ from typing import Any
 
 lazy import torch
 
+# For each package, the imports in its modules that wait until they are used, by how they start.
+_LAZY_IMPORTS = {"transformers": "", "kernels": "huggingface_hub", "sklearn": "scipy"}
 # Every model loads these. Their decorators matter only to the compiler, and would import it.
 _MARKED_FOR_THE_COMPILER = {
     "transformers.modeling_utils",
@@ -24,8 +26,8 @@ _MARKED_FOR_THE_COMPILER = {
 }
 
 
-def import_transformers_lazily() -> None:
-    """For a process that never calls torch.compile, before it imports transformers."""
+def import_libraries_lazily() -> None:
+    """For a process that never calls torch.compile, before it imports them."""
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
 
@@ -35,7 +37,7 @@ class _Finder:
     def find_spec(
         name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if not name.startswith("transformers."):
+        if name.partition(".")[0] not in _LAZY_IMPORTS:
             return None
         spec = PathFinder.find_spec(name, path, target)
         if spec and type(spec.loader) is SourceFileLoader:
@@ -46,15 +48,18 @@ class _Finder:
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         # Python treats an import of any module that is in this as a `lazy import` (PEP 810).
-        vars(module)["__lazy_modules__"] = _Everything()
+        vars(module)["__lazy_modules__"] = _StartingWith(_LAZY_IMPORTS[self.name.partition(".")[0]])
         spare = self.name in _MARKED_FOR_THE_COMPILER and "_dynamo" not in vars(torch)
         with _ignoring_compiler_decorators() if spare else nullcontext():
             super().exec_module(module)
 
 
-class _Everything:
+class _StartingWith:
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+
     def __contains__(self, name: str) -> bool:
-        return True
+        return name.startswith(self._prefix)
 
 
 @contextmanager
