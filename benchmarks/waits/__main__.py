@@ -5,6 +5,7 @@ family. It is downloaded and checked before anything is timed, and no token is c
 """
 
 import argparse
+import logging
 import os
 import resource
 import subprocess
@@ -48,6 +49,7 @@ def main() -> None:
     parser.add_argument("--processor", action="store_true", help="processor seconds, and not wall")
     asked = parser.parse_args()
     os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or stock models fetch kernels on a GPU
+    logging.disable(logging.WARNING)
     environment = dict(os.environ)
     tune_process()
     os.environ.clear()  # the stock scripts get none of our tuning

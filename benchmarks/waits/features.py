@@ -114,15 +114,16 @@ def report(inputs: Inputs, size: int) -> Case:
     """On copies of one stage, with as many test rows as FarsTail."""
     count, out = 30 * size, inputs.kept / f"report-{size}"
     if not (out / "done").exists():
-        few = str(inputs.pairs(XNLI[1:], 4))
+        files = dict(zip(("train", "dev", "test"), XNLI, strict=False))
+        task = {split: str(inputs.pairs([file], 4, split)) for split, file in files.items()}
         config = inputs.config(
             out=str(out),
-            tasks={"tr": {"train": few, "dev": few, "test": few}},
+            tasks={"tr": task},
             target="tr",
             finetune={"steps": 0},
         )
         command = [sys.executable, "-m", "metalearn", "grid", str(config)]
-        subprocess.run(command, check=True, capture_output=True)
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         _copy_cell(Manifest.load(out, "waits"), count)
         (out / "done").touch()
     (predictions,) = out.glob("evaluations/*/*/test.jsonl")

@@ -5,13 +5,13 @@ use fused AdamW, and run in bf16 where the device has it.
 """
 
 import json
+import pickle
 import random
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-lazy import joblib
 lazy import numpy as np
 lazy import pandas
 lazy import torch
@@ -114,7 +114,9 @@ def fit(folder: str, file: str, output: str) -> None:
     features, labels = embed(model, tokenizer, rows), [row["label"] for row in rows]
     print(cross_val_score(LogisticRegression(), features, labels).mean())
     save(model, tokenizer, output)
-    joblib.dump(LogisticRegression().fit(features, labels), Path(output, "head.joblib"))
+    Path(output, "head.pickle").write_bytes(
+        pickle.dumps(LogisticRegression().fit(features, labels))
+    )
 
 
 def predict(folder: str, file: str) -> None:

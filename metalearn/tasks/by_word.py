@@ -86,7 +86,7 @@ def _fill_by_word(
         if row[0] not in of_text or row[-1] not in of_text:
             left.append(place)
             continue
-        own_ids, own_types = [], []
+        own_ids, own_types = list[int](), list[int]()
         for part, token_type, token in templates[len(row)]:
             piece = of_text[row[part]] if part >= 0 else [token]
             own_ids += piece
