@@ -82,6 +82,8 @@ def test_a_packed_batch_gives_what_each_text_gives_alone(name, monkeypatch):
     network = Network(model, HEADS).eval()
     assert network.backbone.kernels == "packed"
     assert_same(in_network(network), expected)
+    network.hf_model.base_model.training = True  # attention in bins, and still no dropout
+    assert_same(in_network(network), expected)
     with torch.no_grad():
         assert_same(network(batch_of(TEXTS))[1], expected[0])
     monkeypatch.setattr(varlen, "fused_attention", attention_under_a_mask)
@@ -94,7 +96,9 @@ def test_a_packed_batch_gives_what_each_text_gives_alone(name, monkeypatch):
 def test_second_derivatives_are_those_of_transformers(name):
     model = model_of(name)
     expected = alone_in_transformers(model, second=True)
-    assert_same(in_network(Network(model, HEADS).eval(), second=True), expected)
+    network = Network(model, HEADS).eval()
+    model.base_model.training = True
+    assert_same(in_network(network, second=True), expected)
 
 
 @pytest.mark.parametrize("name", ["deberta-v2", "gpt2", "mpnet"])

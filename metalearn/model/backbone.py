@@ -9,7 +9,7 @@ from torch import Tensor
 
 from metalearn.config.settings import Kernels
 from metalearn.data.corpus import Batch
-from metalearn.model.kernels.families import can_pack, can_use_flash
+from metalearn.model.kernels.families import can_pack, has_position_bias
 from metalearn.model.kernels.graphs import GraphedEncoder
 from metalearn.model.kernels.length_groups import in_length_groups
 from metalearn.model.kernels.packed import packed_states, prefetch_inputs, trained_weights
@@ -37,7 +37,7 @@ class Backbone:
 
     @kernels.setter
     def kernels(self, kernels: Kernels) -> None:
-        self._kernels = kernels if can_use_flash(self._encoder.config) else "packed"
+        self._kernels = "packed" if has_position_bias(self._encoder.config) else kernels
         self.packs = self.packs and kernels != "padded"
 
     def all_states(self, batch: Batch) -> list[Tensor]:

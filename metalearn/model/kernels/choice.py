@@ -11,7 +11,7 @@ from metalearn.config.settings import Kernels
 from metalearn.errors import UserError, describe
 from metalearn.model.kernels import has_flash_attention
 from metalearn.model.kernels.comparison import disagreement, trial_architecture
-from metalearn.model.kernels.families import BERT_FAMILY, can_pack, can_use_flash
+from metalearn.model.kernels.families import BERT_FAMILY, can_pack, has_position_bias
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def choose_kernels(
     if asked != "auto" and config.model_type in BERT_FAMILY:
         return asked
     fastest = asked if asked != "auto" else "graphs" if can_capture else "varlen"
-    if on_any_rank(not (has_flash and can_use_flash(config))):
+    if on_any_rank(not has_flash or has_position_bias(config)):
         fastest = "packed"
     for kernels in _FASTEST_FIRST[_FASTEST_FIRST.index(fastest) :]:
         if kernels == "packed" and device.type == "cpu":

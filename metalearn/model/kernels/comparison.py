@@ -17,7 +17,7 @@ from metalearn.model.heads import Heads
 from metalearn.model.kernels.padded import classify_padded, padded_last_states
 from metalearn.model.narrow import narrowed
 
-_LENGTHS = (29, 3, 16, 9)
+_LENGTHS = (29, 3, 12, 12)
 _WORDS, _LAYERS, _WINDOW, _DROPOUT = 64, 2, 8, 0.1
 _WIDEST_FEED_FORWARD = 4096  # no kernel of ours depends on it, and a decoder's takes gigabytes
 _BY_STAGE = re.compile("label|^task_|name_or_path|architectures|problem_type")
@@ -61,15 +61,18 @@ def disagreement(
     exact = _model(architecture, device, dropout=0.0)
     model, batch = copy.deepcopy(exact).to(dtype), _batch()
     backbone = _backbone(model, kernels)
-    for classifies in (True, False):
+    cases = [(True, True), (False, True)]
+    if device.type == "cpu":  # where scoring has its own attention
+        cases.append((True, False))
+    for classifies, training in cases:
+        model.train(training)
         expected = _with_gradient(_padded(exact, batch, classifies), exact)
         stock = expected
         if dtype != torch.float32:
             stock = _with_gradient(_padded(model, batch, classifies), model)
         if classifies:
-            states = Heads(model, []).classify_pooled(backbone.pooled_states(batch), "classifier")[
-                0
-            ]
+            pooled = backbone.pooled_states(batch)
+            states, _ = Heads(model, []).classify_pooled(pooled, "classifier")
         else:
             states = backbone.last_states(batch)
         ours = _with_gradient(states, model)

@@ -35,5 +35,5 @@ def can_pack(config: Any) -> bool:
     return config.model_type in THROUGH_INTERFACE
 
 
-def can_use_flash(config: Any) -> bool:
-    return config.model_type not in WITH_POSITION_BIAS
+def has_position_bias(config: Any) -> bool:
+    return config.model_type in WITH_POSITION_BIAS

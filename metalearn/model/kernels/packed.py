@@ -17,7 +17,8 @@ from metalearn.model.kernels.attention import (
     plan_attention,
     positions_in_sequence,
 )
-from metalearn.model.kernels.families import WITH_BERT_LAYERS
+from metalearn.model.kernels.families import WITH_BERT_LAYERS, has_position_bias
+from metalearn.model.kernels.in_place import plan_in_place
 from metalearn.model.kernels.interface import run_model
 from metalearn.model.kernels.relative import DebertaScores, MPNetScores
 from metalearn.model.kernels.varlen import plan_varlen
@@ -47,7 +48,13 @@ def prefetch_inputs(encoder: Any, batch: Batch, varlen: bool) -> None:
 def pack_inputs(encoder: Any, batch: Batch, varlen: bool) -> PackedInputs:
     heads, device = encoder.config.num_attention_heads, encoder.device
     inputs = tuple(to_device(array, device) for array in token_inputs(encoder.config, batch))
-    plans = (plan_varlen if varlen else plan_attention)(batch.lengths, heads, device)
+    plans: tuple[Attention, Attention]
+    if varlen:
+        plans = plan_varlen(batch.lengths, heads, device)
+    elif device.type == "cpu" and not encoder.training and not has_position_bias(encoder.config):
+        plans = plan_in_place(batch.lengths, heads)
+    else:
+        plans = plan_attention(batch.lengths, heads, device)
     return PackedInputs(inputs, to_device(batch.starts, device), *plans)
 
 
