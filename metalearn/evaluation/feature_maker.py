@@ -18,16 +18,15 @@ from metalearn.tasks.tokenising import store_of_texts
 
 @dataclass(frozen=True)
 class FeatureMaker:
-    """Makes the features of one task's texts and labels. `exact` runs the model in fp32."""
+    """Makes the features of one task's texts and labels."""
 
     model: FrozenModel
     kind: TaskKind
     lengths: Lengths
-    exact: bool = False
 
     def embed(self, texts: Sequence[Text]) -> Tensor:
         store = store_of_texts(self.model.folder, self.lengths, texts)
-        return torch.from_numpy(self.model.pool_layers(store, exact=self.exact))
+        return torch.from_numpy(self.model.pool_layers(store))
 
     def names(self) -> LabelNames:
         return LabelNames.of(self.kind.labels, self.embed)
@@ -40,9 +39,7 @@ class FeatureMaker:
         encoding: Encoding | None = None,
     ) -> Features:
         """`store` holds `texts` as tokens. It reuses an earlier `encoding` of them, with layers."""
-        encoding = encoding or self.model.encode(
-            store, self.kind, exact=self.exact, with_layers=True
-        )
+        encoding = encoding or self.model.encode(store, self.kind, with_layers=True)
         pooled, own_head = encoding.pooled, None
         if encoding.logits is not None:
             own_head = torch.tensor(encoding.embeddings), torch.tensor(encoding.logits)
@@ -58,10 +55,10 @@ class FeatureMaker:
     ) -> np.ndarray:
         """The logits that `logits_of` makes of the texts' features, with close calls settled."""
 
-        def in_fp32(examples: np.ndarray) -> np.ndarray:
-            rows = np.sort(examples)
+        def of_rows(model: FrozenModel, examples: np.ndarray) -> np.ndarray:
+            rows, maker = np.sort(examples), replace(self, model=model)
             part = store.where(np.isin(np.arange(len(store)), rows))
-            features = replace(self, exact=True).features(part, [texts[n] for n in rows], are_pairs)
+            features = maker.features(part, [texts[n] for n in rows], are_pairs)
             return logits_of(features).numpy()[rows.searchsorted(examples)]
 
-        return self.model.settle(logits_of(self.features(store, texts, are_pairs)).numpy(), in_fp32)
+        return self.model.settled(store, of_rows)

@@ -1,9 +1,12 @@
 """Inference with a fixed model: its predictions, and its embeddings of texts."""
 
+import copy
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
@@ -13,7 +16,7 @@ from torch.nn.functional import normalize
 from metalearn.config.settings import Kernels
 from metalearn.data.corpus import Batch, Corpus
 from metalearn.data.store import TokenStore
-from metalearn.engine.scoring import Scorer
+from metalearn.engine.scoring import ScoredModel, Scorer
 from metalearn.engine.sharded import ShardedWeights
 from metalearn.engine.world import World, resolve_precision
 from metalearn.errors import UserError
@@ -27,9 +30,6 @@ from metalearn.model.pretrained import read_description
 from metalearn.model.starting import StartingWeights
 from metalearn.model.tuner import Tuner
 from metalearn.tasks.base import TaskKind
-
-_FIRST_CLOSE_CALLS = 32
-_SAFETY_FACTOR = 1.5
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,6 @@ class FrozenModel:
         self.tuner: Tuner | None = getattr(network.hf_model, HEAD_MODULES[RIDGE_HEAD.type], None)
         """The ridge head's tuner, if the model was trained with one."""
         self._width = network.hf_model.config.hidden_size
-        self._is_exact = dtype == torch.float32
         weights: Weights = network.weights()
         if sharded:
             start = StartingWeights(network.hf_model, folder)
@@ -80,7 +79,12 @@ class FrozenModel:
                 without_weights(network),
                 ShardedWeights(world, start.shapes, start.part),
             )
-        self._model = Scorer(network, world, dtype).of(weights)
+        self._model = Scorer(network, world, dtype, precision == "auto").of(weights)
+
+    @property
+    def rows_run(self) -> Counter[torch.dtype]:
+        """How many sequences have run in each precision."""
+        return self._model.rows_run
 
     def encode(
         self,
@@ -132,29 +136,25 @@ class FrozenModel:
         encoding: Encoding | None = None,
     ) -> np.ndarray:
         """The logits that `logits_of` makes of the store's encoding, with close calls settled."""
-        return self.settle(
-            logits_of(encoding or self.encode(store, kind)),
-            lambda examples: logits_of(self.encode(store, kind, examples, exact=True)),
+        rough = logits_of(encoding) if encoding else None
+        return self.settled(
+            store, lambda model, rows: logits_of(model.encode(store, kind, rows)), rough
         )
 
-    def settle(self, logits: np.ndarray, in_fp32: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """Return logits that predict as fp32 would, while most rows have run only in bf16.
+    def settled(
+        self,
+        store: TokenStore,
+        logits_of: Callable[[Self, np.ndarray], np.ndarray],
+        rough: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """`ScoredModel.classify`, for a `logits_of` that takes a frozen model."""
 
-        The rows with the smallest margin between their top two logits are run again `in_fp32`,
-        until every other margin is well above the largest bf16 error seen so far.
-        """
-        if self._is_exact:
-            return logits
-        margins = np.ptp(np.sort(logits)[:, -2:], axis=1)
-        closest = np.argsort(margins, kind="stable")
-        settled, doubtful, largest_error = 0, min(_FIRST_CLOSE_CALLS, len(logits)), 0.0
-        while settled < doubtful:
-            examples = closest[settled:doubtful]
-            corrected = in_fp32(examples)
-            largest_error = max(largest_error, np.ptp(corrected - logits[examples], axis=1).max())
-            logits[examples] = corrected
-            settled, doubtful = doubtful, int(np.sum(margins <= _SAFETY_FACTOR * largest_error))
-        return logits
+        def of_scored(scored: ScoredModel, rows: np.ndarray) -> np.ndarray:
+            model = copy.copy(self)
+            model._model = scored
+            return logits_of(model, rows)
+
+        return self._model.classify(Corpus({"input": store}), of_scored, rough)
 
 
 def _hidden_and_logits(head: Head, network: Network, batch: Batch) -> Tensor:

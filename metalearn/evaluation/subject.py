@@ -51,7 +51,7 @@ class Subject:
     def encoding(self, request: TaskRequest, split: str, store: TokenStore) -> Encoding:
         """Encode `store`, which is a split or some of its rows."""
         model = self.frozen(request.precision)
-        with_layers = any(one.shots for one in request.evaluations.values())
+        with_layers = _has_shots(request)
         encode = functools.partial(model.encode, store, request.data.kind, with_layers=with_layers)
         return self._once(request, ["encoding", store.rows.tolist(), with_layers], split, encode)
 
@@ -76,8 +76,8 @@ class Subject:
         def outputs() -> np.ndarray:
             model = self.frozen(request.precision)
             if kind.choose_head(model.description.heads):
-                is_classifier = kind.head == "classifier"
-                encoding = self.encoding(request, split, store) if is_classifier else None
+                is_encoded = kind.head == "classifier" and _has_shots(request)
+                encoding = self.encoding(request, split, store) if is_encoded else None
                 return model.outputs(store, kind, encoding)
             if kind.has_telling_names:
                 features = self.features(request, split, store, are_pairs=False)
@@ -98,3 +98,7 @@ class Subject:
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]
+
+
+def _has_shots(request: TaskRequest) -> bool:
+    return any(one.shots for one in request.evaluations.values())

@@ -78,7 +78,7 @@ def assemble(
         can_capture=mesh.shards == 1,
     )
     network.backbone.splits_batches = mesh.shards == 1
-    scorer = Scorer(without_weights(network), world, dtype)
+    scorer = Scorer(without_weights(network), world, dtype, recipe.precision == "auto")
     if settings.lora:  # the scorer's network stays plain, and is given merged weights
         earlier = read_adapter(start, hf_model)
         add_lora(hf_model, settings.lora, recipe.seed, settings.frozen_layers, earlier)
