@@ -14,8 +14,7 @@ LogitsOfRows = Callable[[np.ndarray], np.ndarray]
 _SAFETY_FACTOR = 1.5
 _FIRST_CLOSE_CALLS = 32
 _FEWEST_TRIED, _MOST_TRIED = 32, 256
-# int8 saves about 45% of fp32's time, and a whole input has more close calls than its trial.
-_MOST_CLOSE_CALLS = 0.3
+_MORE_THAN_IN_TRIAL = 1.5  # a whole input has larger errors than its trial, and so more close calls
 
 
 def settle(logits: np.ndarray, in_fp32: LogitsOfRows, largest_error: float = 0.0) -> np.ndarray:
@@ -36,15 +35,18 @@ def settle(logits: np.ndarray, in_fp32: LogitsOfRows, largest_error: float = 0.0
         logits[rows], settled = corrected, doubtful
 
 
-def try_int8(rows: np.ndarray, in_int8: LogitsOfRows, in_fp32: LogitsOfRows) -> np.ndarray:
+def try_int8(
+    rows: np.ndarray, in_int8: LogitsOfRows, in_fp32: LogitsOfRows, saving: float
+) -> np.ndarray:
     """Every row's logits, in the order of their numbers. `rows` has those numbers, shuffled.
 
-    The first few run in both precisions. If too many are close calls, the rest run only in fp32.
+    The first few run in both precisions. If close calls would use up int8's `saving`, which is a
+    share of fp32's time, the rest run only in fp32.
     """
     tried, rest = np.split(rows, [np.clip(len(rows) // 32, _FEWEST_TRIED, _MOST_TRIED)])
     exact = in_fp32(tried)
     error = _largest_error(in_int8(tried), exact)
-    if np.mean(_margins(exact) <= _SAFETY_FACTOR * error) > _MOST_CLOSE_CALLS:
+    if _MORE_THAN_IN_TRIAL * np.mean(_margins(exact) <= _SAFETY_FACTOR * error) > saving:
         others = in_fp32(rest)
     else:
         others = settle(in_int8(rest), lambda places: in_fp32(rest[places]), error)

@@ -17,15 +17,15 @@ from metalearn.engine.sharded import ShardedWeights
 from metalearn.engine.world import World
 from metalearn.errors import NotANumber
 from metalearn.model.copies import for_scoring
-from metalearn.model.kernels.int8 import has_fast_int8, quantise, wide_matrices
+from metalearn.model.kernels.int8 import has_fast_int8, quantise, time_saved
 from metalearn.model.network import Network, Weights
 from metalearn.model.transfer import to_device
 from metalearn.tasks.base import TaskKind
 
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
 _CALIBRATION_TOKENS = 1024
-# On less than this, quantising the weights and trying them costs about what int8 saves.
-_INT8_ROWS, _INT8_TOKENS = 256, 8192
+# int8 must save the time of this many rows and tokens: twice what its calibration and trial cost.
+_ROWS_TO_SAVE, _TOKENS_TO_SAVE = 160, 3000
 
 
 def batches(corpus: Corpus, examples: np.ndarray, device: torch.device) -> list[np.ndarray]:
@@ -140,24 +140,24 @@ class ScoredModel:
         is what it gives for all rows in the scorer's precision, if the caller has that already.
         """
         in_fp32 = functools.partial(logits_of, self._running_in(torch.float32))
-        if rough is None and self._suits_int8(corpus):
+        if rough is None and (saving := self._int8_saving(corpus)):
             shuffled = np.random.default_rng(0).permutation(len(corpus))
             int8 = self._in_int8(corpus, shuffled[::-1])  # calibrated on other rows than it tries
-            return try_int8(shuffled, functools.partial(logits_of, int8), in_fp32)
+            return try_int8(shuffled, functools.partial(logits_of, int8), in_fp32, saving)
         logits = logits_of(self, np.arange(len(corpus))) if rough is None else rough
         return logits if self._dtype == torch.float32 else settle(logits, in_fp32)
 
-    def _suits_int8(self, corpus: Corpus) -> bool:
+    def _int8_saving(self, corpus: Corpus) -> float:
+        """The share of fp32's time that int8 saves on a row, or 0 if it is not to be tried."""
         scorer = self.scorer
-        return (
-            scorer.allows_int8
-            and (scorer.world.device.type, self._dtype) == ("cpu", torch.float32)
-            and not self._is_sharded  # every rank would hold all the int8 weights
-            and len(corpus) >= _INT8_ROWS
-            and corpus.lengths.sum() >= _INT8_TOKENS
-            and bool(wide_matrices(scorer.skeleton.hf_model.base_model))
-            and not scorer.world.any(not has_fast_int8())
-        )
+        stands_in = (scorer.world.device.type, self._dtype) == ("cpu", torch.float32)
+        # Under ZeRO 3 no rank may hold all the weights, as an int8 copy would.
+        if not (scorer.allows_int8 and stands_in) or self._is_sharded:
+            return 0.0
+        saving = time_saved(scorer.skeleton.hf_model.base_model)
+        if saving * len(corpus) < _ROWS_TO_SAVE or saving * corpus.lengths.sum() < _TOKENS_TO_SAVE:
+            return 0.0
+        return 0.0 if scorer.world.any(not has_fast_int8()) else saving
 
     @torch.no_grad()
     def _in_int8(self, corpus: Corpus, examples: np.ndarray) -> Self:

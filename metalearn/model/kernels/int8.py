@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_NARROWEST = 256  # in a narrower matrix, converting the activations costs what the product saves
+_BREAK_EVEN_WIDTH = 230  # at which converting the activations costs what the product saves
 _FP32_CHANNELS = 15
 _SMOOTHING = 0.25
 _RANGE_BYTES = 8  # torch ends each token's bytes with its step and its minimum, in fp32
@@ -20,7 +20,7 @@ _RANGE_BYTES = 8  # torch ends each token's bytes with its step and its minimum,
 
 @functools.cache
 def has_fast_int8() -> bool:
-    """Whether this CPU's int8 product is exact, and at least twice as fast as its fp32 one."""
+    """Whether this CPU's int8 product is exact, and about twice as fast as fp32, or more."""
     has = torch.cpu.get_capabilities().get
     # Without VNNI, AVX-512 multiplies bytes only a third faster than floats.
     if not (has("avx512_vnni") or (has("avx2") and not has("avx512_f"))):
@@ -33,31 +33,38 @@ def has_fast_int8() -> bool:
         return False
 
 
-def wide_matrices(encoder: nn.Module) -> list[str]:
-    """The names of the linear modules in the encoder's layers that gain from int8."""
-    stacks = tuple(
-        f"{name}." for name, module in encoder.named_modules() if isinstance(module, nn.ModuleList)
-    )
-    return [
-        name
-        for name, module in encoder.named_modules()
-        if type(module) is nn.Linear
-        and name.startswith(stacks)
-        and min(module.weight.shape) >= _NARROWEST
-        and module.in_features % 2 == 0
-    ]
+def time_saved(encoder: nn.Module) -> float:
+    """The share of an fp32 pass that `quantise` saves with AVX2, by a fit to measured passes."""
+    layers = _in_layers(encoder).values()
+    total = sum(weight.numel() for one in layers for weight in one.parameters(recurse=False))
+    saved = sum(_saving(one) * one.weight.numel() for one in layers if _saving(one))
+    return saved / max(1, total)
 
 
 def quantise(encoder: nn.Module) -> None:
-    """Replace the encoder's wide matrices with int8 ones. The next batch calibrates them."""
-    for name in wide_matrices(encoder):
-        encoder.set_submodule(name, Int8Linear(encoder.get_submodule(name)))
+    """Replace the matrices of the encoder's layers with int8 ones. The next batch calibrates them."""
+    for name, module in _in_layers(encoder).items():
+        if _saving(module):
+            encoder.set_submodule(name, Int8Linear(module))
+
+
+def _in_layers(encoder: nn.Module) -> dict[str, Any]:
+    """By name, the modules inside the encoder's lists of layers."""
+    modules = dict(encoder.named_modules())
+    lists = tuple(f"{name}." for name, one in modules.items() if isinstance(one, nn.ModuleList))
+    return {name: one for name, one in modules.items() if name.startswith(lists)}
+
+
+def _saving(module: nn.Module) -> float:
+    if type(module) is not nn.Linear or module.in_features % 2:
+        return 0.0
+    return max(0.0, 1 - _BREAK_EVEN_WIDTH / min(module.weight.shape)) / 2
 
 
 class Int8Linear(nn.Module):
     """Stands in for an fp32 `nn.Linear` in inference. Its first input is its calibration sample."""
 
-    def __init__(self, linear: Any) -> None:
+    def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         self.weight, self.bias = linear.weight, linear.bias  # some models read these themselves
         self._product: _Product | None = None
