@@ -4,10 +4,12 @@ It fails if any prediction differs. Times are processor seconds, with both model
 """
 
 import argparse
+import math
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from metalearn.config.settings import Lengths
 from metalearn.data.examples import Text
+from metalearn.engine import scoring
 from metalearn.engine.world import World, claim_device
 from metalearn.evaluation.frozen import FrozenModel
 from metalearn.evaluation.given_rows import read_examples
@@ -70,7 +73,12 @@ def main() -> None:
     parser.add_argument(
         "--reference", type=Path, help="A .npy file that keeps the stock logits for the next time."
     )
+    parser.add_argument(
+        "--always-int8", action="store_true", help="Keep to int8 even where it saves no time."
+    )
     asked = parser.parse_args()
+    if asked.always_int8:
+        mock.patch.object(scoring, "time_saved", return_value=math.inf).start()
     sys.exit(not compare(asked.model, asked.file, asked.precision, asked.reference))
 
 

@@ -1,5 +1,7 @@
 """Scoring in int8, against stock fp32."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -23,12 +25,12 @@ ALONE = World(torch.device("cpu"), alone=True)
 
 @pytest.fixture
 def on_tiny_models(monkeypatch):
-    """Lets int8 run where it saves nothing, in fp32 whatever the CPU. Gives each run's precisions."""
+    """Lets int8 run where it saves nothing, as on a CPU without bf16."""
     monkeypatch.setattr(int8, "_BREAK_EVEN_WIDTH", 1)
     monkeypatch.setattr(int8, "_FP32_CHANNELS", 1)
     monkeypatch.setattr(scoring, "_ROWS_TO_SAVE", 1)
     monkeypatch.setattr(scoring, "_TOKENS_TO_SAVE", 1)
-    monkeypatch.setattr("metalearn.engine.close_calls._MORE_THAN_IN_TRIAL", 0)
+    monkeypatch.setattr("metalearn.engine.close_calls._EXPECTED_GROWTH", 0)
     monkeypatch.setattr("metalearn.engine.world._has_bf16", lambda _: False)
 
 
@@ -96,7 +98,7 @@ def test_which_cpus_use_int8(monkeypatch, has, is_used):
 
 
 @pytest.mark.parametrize(
-    ("noise", "most_in_int8", "most_in_fp32"), [(0.02, 4000, 600), (1, 125, 4000)]
+    ("noise", "most_in_int8", "most_in_fp32"), [(0.02, 4000, 800), (1, 32, 4000)]
 )
 def test_the_models_own_error_decides_what_runs_in_fp32(noise, most_in_int8, most_in_fp32):
     rng = np.random.default_rng(0)
@@ -113,15 +115,26 @@ def test_the_models_own_error_decides_what_runs_in_fp32(noise, most_in_int8, mos
     assert len(set(ran["fp32"])) == len(ran["fp32"]) <= most_in_fp32
 
 
+def test_errors_that_the_trial_missed_end_int8():
+    rng = np.random.default_rng(0)
+    exact, in_int8 = 2 * rng.normal(size=(4000, 3)), []
+    rough = exact + rng.normal(size=exact.shape) * (np.arange(4000) >= 32)[:, None]
+    logits = try_int8(
+        np.arange(4000), lambda rows: in_int8.extend(rows) or rough[rows], exact.__getitem__, 0.35
+    )
+    assert (logits.argmax(1) == exact.argmax(1)).all()
+    assert 32 < len(in_int8) < 300
+
+
 @needs_int8
 @pytest.mark.usefixtures("on_tiny_models")
 @pytest.mark.parametrize("model_type", ["xlm-roberta", "modernbert", "deberta-v2", "llama"])
 def test_int8_predicts_as_stock_fp32(base, tiny, model_type, int8_rows):
     settings = {"model": str(tiny(model_type)), "precision": "auto", "target": "nli-en"}
-    train = {"tasks": ["nli-en"], "steps": 1}
+    train = {"tasks": ["nli-en"], "steps": 2, "eval_every": 1}
     (stage,) = metalearn.run(base | settings | {"train": train})["stages"]
-    assert len(int8_rows) == 3  # dev in training, and then dev and test
-    folder, pairs = metalearn.Predictor(stage["dir"])._pretrained.folder, random_pairs(400)
+    assert int8_rows == [90] * 3  # dev after each step, and in the final scores
+    folder, pairs = Path(stage["dir"], "model"), random_pairs(400)
     expected, store = stock_logits(folder, pairs), store_of_texts(folder, Lengths(), pairs)
     model = FrozenModel(folder, ALONE, "auto")
     logits = model.outputs(store, NLI())

@@ -337,7 +337,7 @@ class ModelSettings(Lengths):
     """Decides new heads, sampling and dropout."""
     precision: Precision = "auto"
     """auto is bf16 where the hardware has it. Otherwise it is fp16 with loss scaling on a GPU, and
-    fp32 on a CPU. Master weights are always fp32."""
+    fp32 on a CPU, where scoring may also use int8. Master weights are always fp32."""
     dropout: Fraction = 0.1
     """The rate of every dropout in the model."""
     max_rows: MaxRows = MaxRows()

@@ -11,28 +11,19 @@ import numpy as np
 LogitsOfRows = Callable[[np.ndarray], np.ndarray]
 """From the numbers of some rows, to their logits."""
 
-_SAFETY_FACTOR = 1.5
+# A close call's margin is under this many times the largest error seen. In int8, a rare row's
+# error is ten times the usual one.
+_SAFETY_IN_16_BITS, _SAFETY_IN_INT8 = 1.5, 3.0
 _FIRST_CLOSE_CALLS = 32
-_FEWEST_TRIED, _MOST_TRIED = 32, 256
-_MORE_THAN_IN_TRIAL = 1.5  # a whole input has larger errors than its trial, and so more close calls
+_TRIAL_ROWS = 32
+_EXPECTED_GROWTH = 1.5  # more rows will show larger errors, and so have more close calls
 
 
-def settle(logits: np.ndarray, in_fp32: LogitsOfRows, largest_error: float = 0.0) -> np.ndarray:
-    """Correct the closest calls in `logits`, until every margin left is well above any error seen.
-
-    `largest_error` is the largest that has been seen already.
-    """
-    margins = _margins(logits)
-    closest = np.argsort(margins, kind="stable")
-    settled = 0
-    while True:
-        doubtful = max(_FIRST_CLOSE_CALLS, int(np.sum(margins <= _SAFETY_FACTOR * largest_error)))
-        rows = closest[settled:doubtful]
-        if not len(rows):
-            return logits
-        corrected = in_fp32(rows)
-        largest_error = max(largest_error, _largest_error(logits[rows], corrected))
-        logits[rows], settled = corrected, doubtful
+def settle(logits: np.ndarray, in_fp32: LogitsOfRows) -> np.ndarray:
+    """Correct the close calls in `logits`, in place."""
+    checks = _Checks(logits, in_fp32, _SAFETY_IN_16_BITS)
+    checks.settle(np.arange(len(logits)), at_least=_FIRST_CLOSE_CALLS)
+    return logits
 
 
 def try_int8(
@@ -40,23 +31,52 @@ def try_int8(
 ) -> np.ndarray:
     """Every row's logits, in the order of their numbers. `rows` has those numbers, shuffled.
 
-    The first few run in both precisions. If close calls would use up int8's `saving`, which is a
-    share of fp32's time, the rest run only in fp32.
+    The first few run in both precisions, and the rest in parts of growing size. Once close calls
+    use up int8's `saving`, which is a share of fp32's time, all that is left runs only in fp32.
     """
-    tried, rest = np.split(rows, [np.clip(len(rows) // 32, _FEWEST_TRIED, _MOST_TRIED)])
-    exact = in_fp32(tried)
-    error = _largest_error(in_int8(tried), exact)
-    if _MORE_THAN_IN_TRIAL * np.mean(_margins(exact) <= _SAFETY_FACTOR * error) > saving:
-        others = in_fp32(rest)
-    else:
-        others = settle(in_int8(rest), lambda places: in_fp32(rest[places]), error)
-    return np.concatenate([exact, others])[np.argsort(rows)]
+    done = rows[:_TRIAL_ROWS]
+    rough = in_int8(done)
+    logits = np.zeros((len(rows), rough.shape[1]), rough.dtype)
+    logits[done] = rough
+    checks = _Checks(logits, in_fp32, _SAFETY_IN_INT8)
+    checks.correct(done)
+    while len(done) < len(rows):
+        if _EXPECTED_GROWTH * checks.is_close(done).mean() > saving:
+            logits[rows[len(done) :]] = in_fp32(rows[len(done) :])
+            break
+        part = rows[len(done) : 3 * len(done)]
+        logits[part], done = in_int8(part), rows[: len(done) + len(part)]
+        checks.settle(done, at_least=_FIRST_CLOSE_CALLS * len(done) // len(rows))
+    return logits
 
 
-def _margins(logits: np.ndarray) -> np.ndarray:
-    return np.ptp(np.sort(logits)[:, -2:], axis=1)
+class _Checks:
+    """Corrects rows of `logits`, and learns from them how large an error can be."""
 
+    def __init__(self, logits: np.ndarray, in_fp32: LogitsOfRows, safety: float) -> None:
+        self._logits, self._in_fp32, self._safety = logits, in_fp32, safety
+        self._is_exact = np.zeros(len(logits), bool)
+        self._largest_error = 0.0
 
-def _largest_error(rough: np.ndarray, exact: np.ndarray) -> float:
-    """The most by which the gap between two logits of a row is off."""
-    return float(np.ptp(exact - rough, axis=1).max())
+    def correct(self, rows: np.ndarray) -> None:
+        exact = self._in_fp32(rows)
+        errors = np.ptp(exact - self._logits[rows], axis=1)  # in the gap between any two logits
+        self._largest_error = max(self._largest_error, errors.max())
+        self._logits[rows], self._is_exact[rows] = exact, True
+
+    def is_close(self, rows: np.ndarray) -> np.ndarray:
+        return self._margins(rows) <= self._safety * self._largest_error
+
+    def settle(self, rows: np.ndarray, at_least: int) -> None:
+        """Correct the closest of `rows`, until none that is left is a close call."""
+        closest = rows[np.argsort(self._margins(rows), kind="stable")]
+        while True:
+            doubtful = self.is_close(closest)
+            doubtful[:at_least] = True
+            doubtful &= ~self._is_exact[closest]
+            if not doubtful.any():
+                return
+            self.correct(closest[doubtful])
+
+    def _margins(self, rows: np.ndarray) -> np.ndarray:
+        return np.ptp(np.sort(self._logits[rows])[:, -2:], axis=1)

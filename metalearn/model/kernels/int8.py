@@ -42,7 +42,7 @@ def time_saved(encoder: nn.Module) -> float:
 
 
 def quantise(encoder: nn.Module) -> None:
-    """Replace the matrices of the encoder's layers with int8 ones. The next batch calibrates them."""
+    """Replace the wide matrices of the layers with int8 ones. The next batch calibrates them."""
     for name, module in _in_layers(encoder).items():
         if _saving(module):
             encoder.set_submodule(name, Int8Linear(module))
