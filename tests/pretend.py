@@ -21,7 +21,7 @@ NAME = "pretend"
 _KEY, _CPU = "PrivateUse1", torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _INDEXING = {"index", "index_put_", "_index_put_impl_"}
 # The host needs their values, or the size of their result.
-_READING = {
+READING = {
     *("_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"),
     *("_unique2", "unique_dim", "unique_consecutive"),
 }
@@ -124,7 +124,7 @@ def _check_devices(name, given):
 def _waits(name, given):
     if name in _INDEXING:
         return any(one.is_cpu or one.dtype == torch.bool for one in _tensors(given["indices"]))
-    return name in _READING or (name == "repeat_interleave" and not given.get("output_size"))
+    return name in READING or (name == "repeat_interleave" and not given.get("output_size"))
 
 
 def _copy(source, target, non_blocking=False):

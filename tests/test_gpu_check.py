@@ -45,6 +45,11 @@ def test_a_step_waits_for_the_device_only_to_read_its_losses(dry_run, name):
         assert 1 <= counts["host_reads"] <= most < counts["operations"]
 
 
+def test_a_step_through_graphs_is_a_few_launches(dry_run):
+    steps_in_the_queue = 12
+    assert dry_run["graphs-reptile"]["figures"]["operations"] < 15 * steps_in_the_queue
+
+
 def behave(how, figures):
     figures["began"] = True
     if how == "raises":

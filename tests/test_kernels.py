@@ -366,7 +366,7 @@ def test_dropout_in_a_graph_follows_the_seed_alone(tiny, monkeypatch):
 
     network = network_with(tiny, "graphs", dtype, dropout=0.3)
     at_capture, other, replayed = (seeded(network, seed) for seed in (1, 2, 1))
-    monkeypatch.setattr(graphs, "_SHARE_OF_MEMORY", 0)
+    monkeypatch.setattr("metalearn.model.kernels.recorder._SHARE_OF_MEMORY", 0)
     with_no_room = network_with(tiny, "graphs", dtype, dropout=0.3)
     torch.testing.assert_close(replayed, at_capture)
     torch.testing.assert_close(seeded(with_no_room, 1), at_capture)

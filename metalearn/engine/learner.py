@@ -1,6 +1,7 @@
 """The one interface that a method works through. It hides the engine and the rank layout."""
 
 import copy
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
@@ -14,6 +15,7 @@ from metalearn.data.examples import Text
 from metalearn.data.sampling import Purpose, assign, generator
 from metalearn.data.store import TokenStore
 from metalearn.engine.base import Engine
+from metalearn.engine.graphed_steps import GraphedSteps, StepInputs
 from metalearn.engine.optimizer import Flat, Moments
 from metalearn.engine.plain import PlainEngine
 from metalearn.engine.task_source import Pools
@@ -22,6 +24,7 @@ from metalearn.model.lora import LoraLinear
 from metalearn.model.network import Weights
 from metalearn.model.transfer import to_device
 from metalearn.tasks.base import TaskKind
+from metalearn.tasks.classification import Classification
 
 
 @dataclass(frozen=True)
@@ -114,7 +117,9 @@ class Learner:
 
     def fit(self, examples: np.ndarray, lr: float, *position: int) -> None:
         """Take one step on the task kind's own loss. `position` decides the dropout masks."""
-        parts = self.micro_batches(examples)
+        parts, count = self.micro_batches(examples), [np.array(len(examples))]
+        if len(parts) == 1 and self._replay(self._own_loss, count, examples, lr, position):
+            return
         for number, part in enumerate(parts):
             where = (*position, number) if len(parts) > 1 else position
             loss = self.loss(part, len(examples), *where)
@@ -125,8 +130,56 @@ class Learner:
 
     def loss(self, examples: np.ndarray, count: int, *position: int) -> Tensor:
         """What `examples` add to the task kind's mean loss over a batch of `count`."""
-        outputs = self.forward(examples, *position)
+        return self._own_loss(self.forward(examples, *position), count)
+
+    def _own_loss(self, outputs: ShardOutputs, count: int | Tensor) -> Tensor:
         return self.mean(outputs, outputs.losses(), outputs.places >= 0, count)
+
+    def fit_loss(
+        self,
+        loss: Callable[..., Tensor],
+        arrays: Sequence[np.ndarray],
+        examples: np.ndarray,
+        lr: float,
+        *position: int,
+    ) -> None:
+        """`forward`, and then `step` on `loss(outputs, *arrays)`, with the arrays on the device.
+
+        A CUDA graph may replay `loss` without calling it, so all else that it reads must be fixed.
+        """
+        if not self._replay(loss, arrays, examples, lr, position):
+            outputs = self.forward(examples, *position)
+            self.step(loss(outputs, *map(self.on_device, arrays)), lr, outputs.kind)
+
+    def _replay(
+        self,
+        loss: Callable[..., Tensor],
+        arrays: Sequence[np.ndarray],
+        examples: np.ndarray,
+        lr: float,
+        position: tuple[int, ...],
+    ) -> bool:
+        """Take the step of `fit_loss` through a CUDA graph. Returns whether it could."""
+        kind = self.kind_of(examples[0])
+        # A loss from outside metalearn might read something that changes on the host.
+        has_known_loss = type(kind).losses is Classification.losses
+        if self.engine.network.backbone.kernels != "graphs" or not has_known_loss:
+            return False
+
+        def of_tensors(*tensors: Tensor) -> Tensor:
+            return loss(ShardOutputs(kind, *tensors[:5]), *tensors[5:])
+
+        batch = self.next_batch(examples)
+        facts = batch.targets, self.corpus.tasks[examples], np.arange(len(examples))
+        inputs = StepInputs(batch, kind.head_name, of_tensors, loss.__code__, [*facts, *arrays])
+        self.seed_dropout(*position)
+        if stepped := self._graphed_steps.step(inputs, lr):
+            self._work += len(examples), len(batch.ids)
+        return stepped
+
+    @functools.cached_property
+    def _graphed_steps(self) -> GraphedSteps:
+        return GraphedSteps(self.unsharded, self._loss_totals)
 
     def forward(
         self, examples: np.ndarray, *position: int, weights: Mapping[str, Tensor] | None = None
@@ -160,7 +213,9 @@ class Learner:
         totals = torch.stack([loss.detach(), torch.ones_like(loss)])
         self._loss_totals[:, self.corpus.tasks[examples[0]]] += totals.to(self._loss_totals.device)
 
-    def mean(self, outputs: ShardOutputs, losses: Tensor, counted: Tensor, count: int) -> Tensor:
+    def mean(
+        self, outputs: ShardOutputs, losses: Tensor, counted: Tensor, count: int | Tensor
+    ) -> Tensor:
         """This rank's part of the mean loss, which is also logged.
 
         `counted` marks the examples that count here, and `count` is their number over all ranks.

@@ -4,6 +4,7 @@ import copy
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import nullcontext
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -21,6 +22,18 @@ from metalearn.model.network import Network
 # On a CPU the update is memory-bound, so each chunk is finished while it is in the cache.
 # The size is a multiple of `BLOCK`, so that no chunk holds only padding.
 _CHUNK = {"cpu": 2**19, "cuda": 2**40}
+
+
+@dataclass(frozen=True)
+class GradientSize:
+    """What AdamW needs to know of a gradient. As tensors, these save a pass and a host read."""
+
+    norms: Tensor
+    """Those of its blocks on a CPU, and of its parameter groups elsewhere."""
+    divisor: Tensor | None = None
+    """What unscales and clips it."""
+    overflow: Tensor | None = None
+    """In fp16, 1 if the step must be skipped."""
 
 
 class PlainEngine(Engine):
@@ -125,7 +138,7 @@ class PlainEngine(Engine):
         if not self.is_accumulating:
             torch.foreach.zero_(self.gradients)
         self.mesh.sum_over_groups(self.gradients)
-        self._step_on_accumulated(lr, heads)
+        self.step_on_stored(self._stored_size(), lr, heads)
 
     def step(self, loss: Tensor, lr: float, head: str) -> None:
         self.step_on(_gradients(self.scaler.scaled(loss), self._parameters), lr, head)
@@ -139,21 +152,22 @@ class PlainEngine(Engine):
         """`step`, given the scaled loss's gradient for each of `parameters`."""
         if self.is_accumulating or self.scaler.enabled or not self._on_cpu:
             self._add_gradients(gradients)
-            self._step_on_accumulated(lr, [head])
+            self.step_on_stored(self._stored_size(), lr, [head])
             return
         # Each chunk is converted in its turn, so the whole gradient is never held in fp32.
         flattened = {name: gradient.reshape(-1) for name, gradient in gradients.items()}
-        norms = block_norms([flattened[name] for name in self._pieces])
-        self._update(lambda chunk: chunk.of_parameters(flattened), norms, lr, [head])
+        size = self._size(block_norms([flattened[name] for name in self._pieces]))
+        self._update(lambda chunk: chunk.of_parameters(flattened), size, lr, [head])
 
-    def _step_on_accumulated(self, lr: float, heads: Collection[str]) -> None:
-        self._update(lambda chunk: chunk.of(self.gradients), self._norms(), lr, heads)
+    def store_gradient(self, loss: Tensor, weights: Mapping[str, Tensor]) -> GradientSize:
+        """The first half of `step`, which a CUDA graph can hold. It changes only `gradients`."""
+        self.accumulate(loss, weights)
+        self.is_accumulating = False
+        return self._stored_size()
 
-    def _norms(self) -> Tensor:
-        """The norms of the parts of `gradients`. On a CPU, those are its blocks."""
-        if self._on_cpu:
-            return block_norms(self.gradients)
-        return torch.stack(torch.foreach.norm(self.gradients))
+    def step_on_stored(self, size: GradientSize, lr: float, heads: Collection[str]) -> None:
+        """The second half: one clipped AdamW step on what `gradients` holds."""
+        self._update(lambda chunk: chunk.of(self.gradients), size, lr, heads)
 
     def changing(self, *flats: Flat) -> Iterator[list[Tensor]]:
         for chunk in self._chunks:
@@ -169,13 +183,15 @@ class PlainEngine(Engine):
             chunk.of(self._working).copy_(chunk.of(self.weights))
 
     def _update(
-        self, gradient: Callable[[Chunk], Tensor], norms: Tensor, lr: float, heads: Collection[str]
+        self,
+        gradient: Callable[[Chunk], Tensor],
+        size: GradientSize,
+        lr: float,
+        heads: Collection[str],
     ) -> None:
-        """Take an AdamW step on `gradient`, whose parts have these norms."""
-        divisor, overflow = self._divisor_and_overflow(norms)
-        moving = None
+        divisor, overflow, moving = size.divisor, size.overflow, None
         if self._on_cpu and not overflow:
-            by_flat = (norms != 0).split([len(flat) // BLOCK for flat in self.weights])
+            by_flat = (size.norms != 0).split([len(flat) // BLOCK for flat in self.weights])
             moving = self._moments.moving_blocks([one.numpy() for one in by_flat])
         for chunk in self._chunks:
             group = self._groups[chunk.flat]
@@ -188,24 +204,25 @@ class PlainEngine(Engine):
                 self._refresh(chunk)
         self.is_accumulating = False
 
-    def _divisor_and_overflow(self, norms: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        """What unscales and clips the gradient, and 1 if the update must be skipped.
+    def _stored_size(self) -> GradientSize:
+        if self._on_cpu:
+            return self._size(block_norms(self.gradients))
+        return self._size(torch.stack(torch.foreach.norm(self.gradients)))
 
-        Fused AdamW takes both as tensors. That saves a pass over the gradient, and a host read.
-        """
+    def _size(self, norms: Tensor) -> GradientSize:
         clip, scale = self._settings.clip, self.scaler.scale
         if not clip and not self.scaler.enabled:
-            return None, None
+            return GradientSize(norms)
         norm = norms.norm()
         if clip:
             divisor = ((norm + 1e-6 * scale) / clip).clamp(min=scale)
         else:
             divisor = torch.full_like(norm, scale)
         if not self.scaler.enabled:
-            return divisor, None
+            return GradientSize(norms, divisor)
         overflow = (~norm.isfinite()).float()
         self.scaler.count(overflow)
-        return divisor, overflow
+        return GradientSize(norms, divisor, overflow)
 
 
 def _gradients(loss: Tensor, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from typing import ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import NonNegativeFloat, model_validator
+lazy from torch import Tensor
 
 from metalearn.config.settings import TaskNames
 from metalearn.data.sampling import Purpose, draw_classes
@@ -17,7 +18,7 @@ from metalearn.errors import UserError
 from metalearn.methods import varied
 from metalearn.methods.episodic import Episodic, PrototypeSettings, require_examples
 from metalearn.tasks.base import TaskKind, require_labels
-lazy from metalearn.engine.learner import Learner
+lazy from metalearn.engine.learner import Learner, ShardOutputs
 lazy from metalearn.engine.optimizer import State
 lazy from metalearn.engine.scoring import Scorer
 lazy from metalearn.model.network import Weights
@@ -106,23 +107,29 @@ class ProtoNet(Episodic[ProtoNetSettings]):
         return self._moments.named("adam")
 
     def step(self, step: int) -> None:
-        settings, learner = self.settings, self.learner
         classes, support, queries = self.episode(step)
-        outputs = learner.forward(np.concatenate([support, queries]), step)
-        is_query = outputs.places >= len(support)
-        in_class = outputs.targets[:, None] == learner.on_device(classes)
+        class_sizes = np.bincount(self.learner.corpus.classes[support])[classes]
+        arrays = classes, class_sizes, np.array(len(queries))
+        examples = np.concatenate([support, queries])
+        self.learner.fit_loss(self.loss, arrays, examples, self.lr(step), step)
+
+    def loss(
+        self, outputs: ShardOutputs, classes: Tensor, class_sizes: Tensor, query_count: Tensor
+    ) -> Tensor:
+        """The support examples come first in the batch, and `class_sizes` counts them."""
+        settings, learner = self.settings, self.learner
+        is_query = outputs.places >= class_sizes.sum()
+        in_class = outputs.targets[:, None] == classes
         supports_class = in_class & ((outputs.places >= 0) & ~is_query)[:, None]
 
         class_sums = learner.sum_over_shards(supports_class.float().T @ outputs.embeddings)
-        class_sizes = np.bincount(learner.corpus.classes[support])[classes]
-        prototypes = class_sums / learner.on_device(class_sizes)[:, None]  # Eq. 4
+        prototypes = class_sums / class_sizes[:, None]  # Eq. 4
         offsets = outputs.embeddings[:, None] - prototypes
         distances = settings.scale * offsets.square().sum(-1)
         dce = -((-distances).log_softmax(-1) * in_class).sum(-1)  # Eq. 5 and 6
 
         losses = settings.dce_weight * dce + settings.ce_weight * outputs.losses()
-        loss = learner.mean(outputs, losses, is_query, len(queries))
-        learner.step(loss, self.lr(step), outputs.kind)
+        return learner.mean(outputs, losses, is_query, query_count)
 
     def look_ahead(self, step: int) -> None:
         self.learner.expect(np.concatenate(self.episode(step)[1:]))

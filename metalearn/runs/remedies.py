@@ -70,7 +70,7 @@ def training_remedies(stage: Stage, runtime: Runtime, room: Room, on_gpu: bool) 
         search.first(one | extra for one in layouts for extra in ({}, leanest)),
     ]
     smaller = [
-        *_smaller_batches(stage),
+        *_smaller_batches(stage, runtime),
         *_cheaper_passes(stage.recipe.precision, stage.recipe, stage.kinds.values(), room),
     ]
     return _in_order(room, on_gpu, fitting, smaller)
@@ -148,7 +148,7 @@ def _layouts(runtime: Runtime, in_groups: bool) -> Iterator[Change]:
             yield {"parallel.ranks": ranks, **shards, "parallel.zero": zero}
 
 
-def _smaller_batches(stage: Stage) -> Iterator[str]:
+def _smaller_batches(stage: Stage, runtime: Runtime) -> Iterator[str]:
     """The method's own settings that save memory."""
     settings, section = stage.recipe.method_settings(), stage.recipe.label
     for name in ("batch_size", "shot", "queries"):
@@ -157,7 +157,10 @@ def _smaller_batches(stage: Stage) -> Iterator[str]:
     if isinstance(settings, MamlSettings) and settings.order == "second":
         yield f"{section}.order=first"
     if isinstance(settings, ReptileSettings) and settings.adam_state != "reset":
-        yield f"{section}.adam_state=reset"
+        groups = runtime.parallel.ranks // runtime.parallel.shards
+        slots = -(-settings.queue // groups) if settings.update == "parallel" else 1
+        if slots * settings.adam_moments > 2:  # a reset state has both moments
+            yield f"{section}.adam_state=reset"
     if isinstance(settings, RidgeSettings) and not settings.freezes_encoder:
         yield f"{section}.encoder=frozen"
     if not (settings.freezes_encoder or settings.lora):

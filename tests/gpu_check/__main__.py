@@ -34,6 +34,7 @@ _WITHOUT_ZERO = [(name, "fp32") for name in ("maml", "ridge", "dreca")]
 _WORKLOADS = ("reptile-1", "reptile-8", "lora-1", "lora-8", "protonet-8", "finetune", "evaluate")
 # A dry run leaves these out. Each runs the same code of this package as another check.
 _REPEATS = (
+    *("graphs-protonet", "graphs-finetune", "graphs-lora"),
     *("ranks-task", "ranks-zero-1", "ranks-zero-2", "ranks-groups", "defaults-fp16", "train-bert"),
     *("resume-protonet", "resume-ridge", "failed-capture", "time-reptile-8", "time-lora-8"),
 )
@@ -54,6 +55,11 @@ def checks(machine):
     every = [
         check("kernels", "one_rank:kernels"),
         check("defaults", "one_rank:defaults", "auto"),
+        *(
+            check(f"graphs-{name}", "graphs:graphed_steps", name, None)
+            for name in ("reptile", "protonet", "finetune")
+        ),
+        check("graphs-lora", "graphs:graphed_steps", "reptile", 16),
         layout("task-groups", 2, 1, 2, _WITHOUT_ZERO + _HALF[2:]),
         *(layout(f"zero-{zero}", 2, 2, zero, _FP32 + _HALF) for zero in (2, 3, 1)),
         check("defaults-fp16", "one_rank:defaults", "fp16"),

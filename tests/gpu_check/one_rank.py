@@ -41,7 +41,7 @@ def _precisions(device):
     return ["fp32", "bf16", "fp16"] if has_bf16 else ["fp32", "fp16"]
 
 
-def _fastest_kernels(device, dtype):
+def fastest_kernels(device, dtype):
     return "graphs" if has_flash_attention(device, dtype) else "packed"
 
 
@@ -62,7 +62,7 @@ def kernels(machine, figures):
                 dtype, began = resolve_precision(precision, world), time.perf_counter()
                 chosen = choose_kernels("auto", config, device, dtype, bool, can_capture=True)
                 figures[f"{width} {precision}"] = f"{chosen}, {time.perf_counter() - began:.1f} s"
-                assert chosen == _fastest_kernels(device, dtype), f"it fell back to {chosen}"
+                assert chosen == fastest_kernels(device, dtype), f"it fell back to {chosen}"
 
 
 def wrong_device(machine, figures):
@@ -90,7 +90,7 @@ def defaults(machine, precision, figures):
         for stage in metalearn.run(settings)["stages"]:
             (start,), loss = starts(stage), metrics(stage)[-1]["loss"]
             figures[stage["method"]] = [start["precision"], start["kernels"], round(loss, 3)]
-            assert start["kernels"] == _fastest_kernels(device, getattr(torch, start["precision"]))
+            assert start["kernels"] == fastest_kernels(device, getattr(torch, start["precision"]))
             assert loss < 2 * math.log(3), "the labels are random, so the loss should be near ln 3"
 
 
@@ -109,7 +109,7 @@ def training(machine, name, model_type, figures):
         for precision in _precisions(device):
             if machine.dry_run and precision == "fp16" and name not in ("nli", "maml"):
                 continue  # other stages would only repeat their loss scaling
-            with _counting_a_step(device) as found:
+            with counting_a_step(device) as found:
                 stage = stage_of(settings(precision, precision=precision))
             figures[precision] = found
             if name != "dreca" or precision == "fp32":  # rounding moves pairs between clusters
@@ -126,7 +126,7 @@ def training(machine, name, model_type, figures):
 
 
 @contextmanager
-def _counting_a_step(device):
+def counting_a_step(device):
     """Gives the counts of the last step. On a GPU, capturing a new graph adds to the host reads."""
     found, take_step = {}, Method.take_step
 
@@ -246,5 +246,6 @@ def running_out_of_memory(machine, figures):
 def kernel_tests(machine, selection, figures):
     """The tests of the kernels, some of which need a GPU. A dry run only finds them."""
     options = ["--collect-only"] if machine.dry_run else []
-    code = pytest.main([str(ROOT / "tests/test_kernels.py"), "-q", "-k", selection, *options])
+    files = [str(ROOT / f"tests/test_{name}.py") for name in ("graphed_steps", "kernels")]
+    code = pytest.main([*files, "-q", "-k", selection, *options])
     assert code == pytest.ExitCode.OK, f"pytest ended with code {code}"

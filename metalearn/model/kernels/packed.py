@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -45,8 +46,10 @@ def prefetch_inputs(encoder: Any, batch: Batch, varlen: bool) -> None:
     _AHEAD[batch] = pack_inputs(encoder, batch, varlen)
 
 
-def pack_inputs(encoder: Any, batch: Batch, varlen: bool) -> PackedInputs:
-    heads, device = encoder.config.num_attention_heads, encoder.device
+def pack_inputs(
+    encoder: Any, batch: Batch, varlen: bool, device: torch.device | None = None
+) -> PackedInputs:
+    heads, device = encoder.config.num_attention_heads, device or encoder.device
     inputs = tuple(to_device(array, device) for array in token_inputs(encoder.config, batch))
     plans: tuple[Attention, Attention]
     if varlen:
