@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from metalearn.engine import plain, scoring
+from metalearn.engine import plain, scoring, side_by_side
 
 NAME = "pretend"
 _KEY, _CPU = "PrivateUse1", torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -66,7 +66,7 @@ def install():
     torch.UntypedStorage.clone = lambda storage: (
         _storage(clone(storage.on_host)) if storage.device.type == NAME else clone(storage)
     )
-    for by_device in (plain._CHUNK, scoring._BATCH_TOKENS):
+    for by_device in (plain._CHUNK, scoring._BATCH_TOKENS, side_by_side._ENOUGH_TOKENS):
         by_device[NAME] = by_device["cuda"]
     return torch.device(NAME, 0)
 
