@@ -68,7 +68,7 @@ def checks(machine):
         check("out-of-memory", "one_rank:running_out_of_memory"),
         check("sharded-memory", "ranks:sharded_memory"),
         *map(training, STAGES),
-        *(training("protonet", model_type) for model_type in ("bert", "electra")),
+        *(training("protonet", model_type) for model_type in ("bert", "roformer")),
         check("adapt", "one_rank:adapting"),
         *(
             check(f"resume-{name}", "one_rank:resuming", name)
