@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from transformers import XLMRobertaConfig
+from transformers import AutoConfig, XLMRobertaConfig
 
 import metalearn
 from metalearn.engine.learner import Learner
@@ -19,6 +19,7 @@ from metalearn.engine.world import World, resolve_precision
 from metalearn.evaluation.adapt import ADAPTATIONS
 from metalearn.model.kernels import has_flash_attention
 from metalearn.model.kernels.choice import choose_kernels
+from metalearn.model.kernels.families import has_position_bias
 from tests import pretend
 from tests.gpu_check.experiments import (
     TOLERANCES,
@@ -28,7 +29,7 @@ from tests.gpu_check.experiments import (
     untrained,
 )
 from tests.helpers import ROOT, json_lines, metrics, starts
-from tests.tiny import SAMPLE
+from tests.tiny import OWN_SIZES, SAMPLE
 
 
 def stage_of(settings):
@@ -63,6 +64,14 @@ def kernels(machine, figures):
                 chosen = choose_kernels("auto", config, device, dtype, bool, can_capture=True)
                 figures[f"{width} {precision}"] = f"{chosen}, {time.perf_counter() - began:.1f} s"
                 assert chosen == fastest_kernels(device, dtype), f"it fell back to {chosen}"
+        dtype, width = resolve_precision("auto", world), 64 if machine.dry_run else 768
+        sizes = {"hidden_size": width, "num_attention_heads": 4, "intermediate_size": width}
+        for name in ("modernbert", "qwen2", "gpt2", "deberta-v2", "mpnet"):
+            own = OWN_SIZES.get(name, {}) | {"pooler_hidden_size": width, "pad_token_id": 1}
+            config = AutoConfig.for_model(name, **sizes | own)
+            figures[name] = choose_kernels("auto", config, device, dtype, bool, can_capture=True)
+            fastest = "packed" if has_position_bias(config) else fastest_kernels(device, dtype)
+            assert figures[name] == fastest, f"{name} fell back to {figures[name]}"
 
 
 def wrong_device(machine, figures):
