@@ -1,7 +1,12 @@
 """LoRA against peft, and adapters wherever a model is taken."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
+import threading
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -21,6 +26,7 @@ from metalearn.model.pretrained import find_model, read_description
 from tests import local_jobs
 from tests.helpers import OPTIMISER, assert_identical, assert_same_weights, json_lines, weights
 from tests.reference import LABELS, Reference, encode, sample_rows
+from tests.test_hub import Hub
 from tests.tiny import SAMPLE
 
 jobs_in_process = local_jobs.jobs_in_process
@@ -281,7 +287,18 @@ def test_a_base_from_the_hub_is_named_by_its_commit(few, tmp_path, monkeypatch):
     config = json.loads((folder(stage) / "adapter_config.json").read_bytes())
     assert (config["base_model_name_or_path"], config["revision"]) == ("lab/tiny", commit)
     assert not any(str(tmp_path).encode() in one.read_bytes() for one in folder(stage).iterdir())
-    assert probabilities(shutil.move(folder(stage), tmp_path / "shared")).isfinite().all()
+    shared = shutil.move(folder(stage), tmp_path / "shared")
+    assert probabilities(shared).isfinite().all()
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:  # for a machine that lacks the base
+        server.commits = {commit: {path.name: path.read_bytes() for path in snapshot.iterdir()}}
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        variables = {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path / "empty")}
+        variables |= {"http_proxy": address, "https_proxy": address, "no_proxy": ""}
+        script = f"from metalearn.model.pretrained import *; find_model('{shared}', None)"
+        subprocess.run([sys.executable, "-c", script], env=os.environ | variables, check=True)
+        server.shutdown()
+    assert list(tmp_path.glob(f"empty/*/snapshots/{commit}/model.safetensors"))
 
 
 def test_lora_has_its_own_rates_and_renames_no_other_stage():

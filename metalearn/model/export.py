@@ -17,10 +17,11 @@ from metalearn.files import naming
 from metalearn.model.adapter_folder import BASE_FILE, Base
 from metalearn.model.description import CONFIG_KEY, HEAD_MODULES, ModelDescription
 from metalearn.model.heads import LABEL_HEADS, in_encoder
+from metalearn.model.hub import HEADS_FILE
 from metalearn.model.lora import FACTORS, Adapter, adaptable_layers, is_transposed, trained_adapter
 from metalearn.model.network import Network
 from metalearn.model.peft_format import read_adapter, write_adapter
-from metalearn.model.pretrained import HEADS_FILE, base_folder, weights_digest
+from metalearn.model.pretrained import base_folder, weights_digest
 from metalearn.model.starting import StartingWeights
 from metalearn.model.tensor_files import TensorWriter, writing_tensors
 from metalearn.model.vocabulary import CompactEmbedding

@@ -14,9 +14,9 @@ from metalearn.errors import UserError, describe
 from metalearn.model.adapter_folder import is_adapter
 from metalearn.model.description import HEAD_MODULES, Head
 from metalearn.model.heads import LABEL_HEADS, in_encoder, output_layer_name
+from metalearn.model.hub import HEADS_FILE
 from metalearn.model.peft_format import read_adapter, read_heads
 from metalearn.model.pretrained import (
-    HEADS_FILE,
     answers_questions,
     base_folder,
     read_config,

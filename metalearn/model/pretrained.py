@@ -2,18 +2,16 @@
 
 import functools
 import json
-import logging
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-lazy from huggingface_hub import constants, get_repo_discussions, snapshot_download
 lazy from safetensors import SafetensorError, safe_open
 
-from metalearn.errors import NotOnDisk, NotPrepared, UserError, describe
-from metalearn.files import digest, file_digest, write_text
+from metalearn.errors import UserError
+from metalearn.files import digest, file_digest
 from metalearn.model.adapter_folder import (
     BASE_FILE,
     PEFT_CONFIG,
@@ -29,9 +27,8 @@ from metalearn.model.description import (
     Head,
     ModelDescription,
 )
-from metalearn.paths import exists, is_dir, is_file, matching
-
-log = logging.getLogger(__name__)
+from metalearn.model.hub import HEADS_FILE, TOKENIZER, WEIGHTS, files_like, from_hub, has_weights
+from metalearn.paths import exists, is_dir, is_file
 
 ROBERTA_FAMILY = ("roberta", "xlm-roberta", "camembert")
 # These count positions from after the padding token's id, and so take fewer than they have.
@@ -50,14 +47,6 @@ _POSITIONS_AFTER_PADDING = (
     "xmod",
 )
 _CLASSIFIER_MODULES = {"classifier", "classification_head", "score", "logits_proj"}
-_CONVERTER = "SFconvertbot"
-# Our name, in the hub's cache, for the converter's pull request. Offline, nothing else tells it
-# from a stranger's.
-_CONVERTED = "metalearn-converted"
-HEADS_FILE = "heads.safetensors"
-_WEIGHTS = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json", HEADS_FILE)
-_ADAPTER = (BASE_FILE, PEFT_CONFIG, PEFT_WEIGHTS)
-_TOKENIZER = ("*token*.json", "vocab.*", "merges.txt", "*.model", "*.codes")
 
 
 def position_before_first(model_type: str, pad_token_id: int | None) -> int | None:
@@ -82,12 +71,12 @@ class Pretrained:
             own = self._digests((PEFT_WEIGHTS, HEADS_FILE))
             base = Base.of(self.folder).weights_digest  # find_model has checked it
             return digest([self.config, own, read_scale(self.folder), base])
-        return digest([self.config, self._digests(_WEIGHTS)])
+        return digest([self.config, self._digests(WEIGHTS)])
 
     @functools.cached_property
     def tokenizer_digest(self) -> str:
         """Names all that decides which tokens a text gives."""
-        parts = [self.config["model_type"], self._digests(_TOKENIZER)]
+        parts = [self.config["model_type"], self._digests(TOKENIZER)]
         if self.config["model_type"] not in ("bert", *ROBERTA_FAMILY):
             parts.append(has_trained_head(self.folder))  # or else it may be given a separator
         return digest(parts)
@@ -112,7 +101,9 @@ class Pretrained:
         return self.description.base_revision
 
     def _digests(self, patterns: tuple[str, ...]) -> dict[str, str]:
-        return {path.name: file_digest(path, self.cache) for path in _files(self.folder, patterns)}
+        return {
+            path.name: file_digest(path, self.cache) for path in files_like(self.folder, patterns)
+        }
 
     @property
     def layers(self) -> int | None:
@@ -133,21 +124,21 @@ class Pretrained:
 
 def find_model(name: str, cache: Path, download: bool = True) -> Pretrained:
     """`name` is a model's folder, a finished stage's folder, or a name on the hub."""
-    folder = Path(name) if is_dir(Path(name)) else _from_hub(name, download)
+    folder = Path(name) if is_dir(Path(name)) else from_hub(name, download)
     if exists(folder / "stage.json") and exists(folder / "result.json"):
         folder /= "model"
         if not exists(folder):
             raise UserError(f"{folder} was deleted, as its grid's keep_models asks")
     if is_adapter(folder):
         _require_same_base(folder, cache, download)
-    elif exists(folder / PEFT_CONFIG) and not _has_weights(folder):
+    elif exists(folder / PEFT_CONFIG) and not has_weights(folder):
         raise UserError(
             f"model {name} is an adapter that metalearn did not train. "
             "Make a whole model of it, with peft's merge_and_unload and save_pretrained"
         )
     if not is_file(folder / "config.json"):
         raise UserError(f"model {name}: {folder} has no config.json")
-    if not _has_weights(folder):
+    if not has_weights(folder):
         raise UserError(
             f"model {name} has no safetensors weights, and pickled ones are never loaded. "
             "If you trust it, convert it with from_pretrained and save_pretrained"
@@ -163,7 +154,7 @@ def base_folder(folder: Path, download: bool = False) -> Path:
         return folder
     base = Base.of(folder)
     if base.hub:
-        return _from_hub(base.hub, download)
+        return from_hub(base.hub, download)
     if found := base.find(folder):
         return found
     place = next((one for one in base.folders if one.is_absolute()), "a folder")
@@ -264,65 +255,15 @@ def _top_modules(folder: Path) -> set[str]:
 
 def model_files(folder: Path) -> list[Path]:
     """The weights and the tokenizer of a whole model."""
-    return _files(folder, (*_WEIGHTS, *_TOKENIZER))
+    return files_like(folder, (*WEIGHTS, *TOKENIZER))
 
 
 def weight_files(folder: Path) -> list[Path]:
     """For an adapter, those of its base."""
-    return [path for path in _files(base_folder(folder), _WEIGHTS) if path.suffix == ".safetensors"]
-
-
-def _has_weights(folder: Path) -> bool:
-    return is_adapter(folder) or bool(_files(folder, _WEIGHTS))
+    return [
+        path for path in files_like(base_folder(folder), WEIGHTS) if path.suffix == ".safetensors"
+    ]
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
-    return _files(folder, _TOKENIZER)
-
-
-def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
-    return sorted({path for pattern in patterns for path in matching(folder, pattern)})
-
-
-def _from_hub(name: str, download: bool) -> Path:
-    if name.startswith((".", "/", "~")):
-        raise NotOnDisk(f"model {name}: no such folder")
-    repository, _, revision = name.partition("@")
-    snapshot = functools.partial(
-        snapshot_download,
-        repository,
-        revision=revision or None,
-        allow_patterns=["config.json", *_WEIGHTS, *_ADAPTER, *_TOKENIZER],
-        ignore_patterns=["*/*"],
-    )
-    # A copy on disk comes first: compute nodes are often offline, and a model must not change under
-    # its user.
-    for cached in [revision] if revision else [None, _CONVERTED]:
-        with suppress(FileNotFoundError, ValueError):
-            folder = Path(snapshot(revision=cached, local_files_only=True))
-            needed = ("config.json",), (*_WEIGHTS, PEFT_WEIGHTS), _TOKENIZER
-            if all(_files(folder, patterns) for patterns in needed):
-                return folder
-    if not download:
-        raise NotPrepared(f"model {name} is not downloaded")
-    log.info("Downloading %s", name)
-    # Some sites set a timeout of years to mean none, which overflows the client's socket call.
-    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
-    try:
-        folder = Path(snapshot())
-        if not revision and not _has_weights(folder):
-            # For an older model with pickled weights alone, the hub's converter offers safetensors
-            # in a pull request.
-            offers = get_repo_discussions(
-                repository, author=_CONVERTER, discussion_type="pull_request"
-            )
-            if offer := next(offers, None):
-                log.info("Taking the safetensors weights of %s from %s", name, offer.git_reference)
-                folder = Path(snapshot(revision=offer.git_reference))
-                if _files(folder, _WEIGHTS):
-                    write_text(folder.parents[1] / "refs" / _CONVERTED, folder.name)
-        return folder
-    except Exception as error:  # the hub client raises many unrelated types
-        raise UserError(
-            f"model {name} is no folder, and cannot be downloaded ({describe(error)})"
-        ) from None
+    return files_like(folder, TOKENIZER)

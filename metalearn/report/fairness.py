@@ -142,7 +142,9 @@ def _data_and_budget(phase: str, ours: Phase, theirs: Phase) -> list[str]:
     fewer, more = sorted([ours.examples, theirs.examples])
     if fewer < _SMALLEST_FAIR_SHARE * more:
         found.append(f"{phase} budget ({ours.examples:,} against {theirs.examples:,} examples)")
-    frozen = [{stage.get("frozen_layers") for stage in one.settings} for one in (ours, theirs)]
-    if frozen[0] != frozen[1]:
-        found.append(f"{phase} budget (frozen_layers)")
+    # Under one method, LoRA is what is being compared.
+    for key in ["frozen_layers"] if ours.methods == theirs.methods else ["frozen_layers", "lora"]:
+        values = [{str(stage.get(key)) for stage in one.settings} for one in (ours, theirs)]
+        if values[0] != values[1]:
+            found.append(f"{phase} budget ({key})")
     return found

@@ -127,7 +127,8 @@ def _outcome(subject: Subject, request: TaskRequest, stage: Stage, training: Tra
         predictions[split] = kind.decode(outputs, data.store(split))
     if not request.settings[request.evaluations[name].adapt]["save_model"]:
         return Outcome(name, predictions)
-    save_model = partial(export, stage, subject.folder, scorer.skeleton, weights)
+    cache = subject.runtime.cache
+    save_model = partial(export, stage, subject.folder, scorer.skeleton, weights, cache=cache)
     return Outcome(name, predictions, save_model)
 
 
