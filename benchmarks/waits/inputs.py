@@ -76,11 +76,8 @@ class Inputs:
     def uncached_config(self, **settings: Any) -> Path:
         """A config whose cache shows only that the model has passed its check."""
         cache = self.scratch / "cache"
-        marker = self.kept / f"checked-{'-'.join(settings['tasks'])}"
-        if not marker.exists():
-            experiment = load_experiment(self.settings(**settings))
-            Plan(experiment).add(experiment, "waits")
-            marker.touch()
+        experiment = load_experiment(self.settings(**settings))
+        Plan(experiment).add(experiment, "waits")
         for name in ("checked", "digests"):
             if (self.cache / name).exists():
                 shutil.copytree(self.cache / name, cache / name)
