@@ -30,7 +30,9 @@ class Case:
 
 
 def fetch(inputs: Inputs, size: int) -> Case:
-    rows = inputs.pairs(XNLI, count := 20_000 * size)
+    """Up to ten times the usual size no pair repeats, which would flatter ours."""
+    files = [*XNLI, *(file.replace("test", "dev") for file in XNLI), "mnli/mnli_train.tsv"]
+    rows = inputs.pairs(files, count := 8000 * size)
     config = inputs.uncached_config(tasks={"pairs": {"train": str(rows)}}, train={"tasks": "pairs"})
     stock = ["tokenise", inputs.model, rows, inputs.scratch / "tokens.npz"]
     return Case("`data fetch`", f"{count:,} pairs", ["data", "fetch", config], stock)
@@ -54,21 +56,21 @@ def evaluate(inputs: Inputs, size: int) -> Case:
         f"topics-{number}": {
             "kind": "classification",
             "train": str(inputs.topics(language, "train", 700)),
-            "test": str(inputs.topics(language, "test", 40)),
+            "test": str(inputs.topics(language, "test", 21)),
         }
         for number, language in enumerate(_LANGUAGES[:size])
     }
     settings = {"tasks": list(tasks), "shots": [1, 2], "draws": 3, "adapt": "logistic"}
     config = inputs.uncached_config(tasks=tasks, evaluate=settings)
     files = [task[split] for task in tasks.values() for split in ("train", "test")]
-    work = f"{6 * len(tasks)} on 40 test rows, in {len(tasks)} language(s)"
+    work = f"{6 * len(tasks)} on 21 test rows, in {len(tasks)} language(s)"
     return Case("Evaluations", work, ["run", config], ["evaluate", inputs.model, *files])
 
 
 def answer(kind: str, title: str, file: str, inputs: Inputs, size: int) -> Case:
     """The stock script has a span head for DROP too, where ours is the number-aware model."""
     train = inputs.questions(kind, file, slice(0, 80 * size), "train")
-    test = inputs.questions(kind, file, slice(-4 * size, None), "test")
+    test = inputs.questions(kind, file, slice(-2 * size, None), "test")
     config = inputs.uncached_config(
         tasks={kind: {"kind": kind, "train": str(train), "test": str(test)}},
         train={"tasks": kind, "steps": size, "batch_size": 2},
@@ -76,7 +78,7 @@ def answer(kind: str, title: str, file: str, inputs: Inputs, size: int) -> Case:
     )
     length = 384 if kind == "qa" else 512
     stock = ["answer", inputs.model, train, test, size, length, inputs.scratch / "stock"]
-    work = f"{size} step(s) of 2 windows, and {4 * size} test questions"
+    work = f"{size} step(s) of 2 windows, and {2 * size} test questions"
     return Case(title, work, ["run", config], stock)
 
 
@@ -89,7 +91,7 @@ def maml(inputs: Inputs, size: int) -> Case:
 
 
 def dreca(inputs: Inputs, size: int) -> Case:
-    rows = inputs.pairs(XNLI[1:], count := 80 * size)
+    rows = inputs.pairs(XNLI[1:], count := 50 * size)
     train = {"method": "reptile", "tasks": "dreca", "steps": 0, "shot": 1, "dreca": True}
     config = inputs.uncached_config(tasks={"dreca": {"train": str(rows)}}, train=train)
     stock = ["dreca", inputs.model, rows]
@@ -97,7 +99,7 @@ def dreca(inputs: Inputs, size: int) -> Case:
 
 
 def analyze(inputs: Inputs, size: int) -> Case:
-    stage, count = StageFolder.find(str(inputs.stage())), 20 * size
+    stage, count = StageFolder.find(str(inputs.stage())), 10 * size
     (stage.path / "analysis.json").unlink(missing_ok=True)
     files = []
     for number, (name, folder) in enumerate(zip(("de", "tr"), stage.chain()[::-1], strict=True)):

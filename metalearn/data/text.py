@@ -61,7 +61,7 @@ class Lines:
 
     def _parse(self, text: str, line: int) -> Any:
         try:
-            return json.loads(text.rstrip(), object_pairs_hook=_with_distinct_keys)
+            return _DECODER.decode(text.rstrip())
         except json.JSONDecodeError as error:
             rest = error.doc[error.pos :][:30].partition("\n")[0]
             raise UserError(
@@ -110,3 +110,6 @@ def in_words(label: str) -> str:
     """A label like `card_arrival` or `CardArrival` as words, or "" if it has no letter."""
     words = re.sub(r"[_/]+|(?<=[a-z])(?=[A-Z][a-z])", " ", label).strip()
     return words if any(map(str.isalpha, words)) else ""
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_with_distinct_keys)

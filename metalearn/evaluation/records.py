@@ -73,7 +73,7 @@ class EvaluationFolder:
 
     def predictions(self, split: str) -> Predictions:
         with (self.path / f"{split}.jsonl").open("rb") as file:
-            return list(map(json.loads, file))
+            return json.loads(b"[%b]" % b",".join(file))  # twice as fast as line by line
 
     def clusters(self, split: str) -> list[int] | None:
         """A number for each prediction, equal for rows that share a premise or passage."""

@@ -4,8 +4,6 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from metalearn.report.measurements import measure
 from metalearn.report.verdicts import Comparison, compare_all
 from metalearn.runs.best import best_cell, best_cells
@@ -45,10 +43,8 @@ class CellAnalysis:
         if not self.on_target:
             return {}
         ours, subsets = self.on_target.ours, {}
-        records = self.result.models[0].folder(ours.evaluations[0]).predictions("test")
         (scores,) = ours.sample.by_row
-        for bias in records[0].get("hard", {}):
-            hard = np.array([one.get("hard", {}).get(bias, False) for one in records])
+        for bias, hard in ours.hard.items():
             for name, members in ((f"easy ({bias})", ~hard), (f"hard ({bias})", hard)):
                 if members.any():
                     subsets[name] = 100 * float(scores[members].mean()), int(members.sum())

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from metalearn.report.shots import shots_text
 from metalearn.report.statistics import Interval, Sample, score_interval
 from metalearn.runs.results import CellResult, ModelResults
 from metalearn.tasks import task_kind
+from metalearn.tasks.classification import Classification
 from metalearn.tasks.prepared import TaskData
 
 
@@ -42,6 +44,8 @@ class Measurement:
     """The digests of its seeds' models, without repeats."""
     rows: list[ScoredRows]
     sample: Sample
+    hard: dict[str, np.ndarray] = field(default_factory=dict)
+    """By bias, which rows of its first task are hard for a model that has only that bias."""
 
     @property
     def shots(self) -> int:
@@ -113,16 +117,17 @@ def _measurement(
     by_model = {own[0].model: own for own in by_seed}
     folder = result.models[0].folder
     evaluations = [one for one in by_seed[0] if one.draw == 0]
-    rows, scores, clusters = [], [], []
+    rows, scores, clusters, hard = [], [], [], []
     for first in evaluations:
         split = "test" if "test" in first.scores else "dev"
         records = folder(first).predictions(split)
         answers = digest([[one["row"], one["gold"]] for one in records])
         rows.append(ScoredRows(first.task, first.language, split, answers))
         clusters.append(_clusters(folder(first), split, records))
+        hard.append(_hard_rows(records))
         by_run = [
             [
-                _row_scores(one, folder(one).predictions(split))
+                _row_scores(one, records if one is first else folder(one).predictions(split))
                 for one in own
                 if one.task == first.task
             ]
@@ -130,17 +135,28 @@ def _measurement(
         ]
         scores.append(np.array(by_run))
     known = [] if None in clusters else list(map(np.array, clusters))
+    sample = Sample(scores, known)
     return Measurement(
-        result, training, on_target, evaluations, list(by_model), rows, Sample(scores, known)
+        result, training, on_target, evaluations, list(by_model), rows, sample, hard[0]
     )
+
+
+def _hard_rows(records: Predictions) -> dict[str, np.ndarray]:
+    return {
+        bias: np.array([one.get("hard", {}).get(bias, False) for one in records])
+        for bias in records[0].get("hard", {})
+    }
 
 
 def _row_scores(evaluation: EvaluationResult, records: Predictions) -> list[float]:
     kind = task_kind(evaluation.kind, evaluation.labels)
-    return [
-        kind.judge(one["prediction"], one["gold"], evaluation.language)[kind.metric]
-        for one in records
-    ]
+
+    def score(prediction: Any, gold: Any) -> float:
+        return kind.judge(prediction, gold, evaluation.language)[kind.metric]
+
+    if isinstance(kind, Classification):  # whose rows repeat a few pairs of labels
+        score = functools.cache(score)
+    return [score(one["prediction"], one["gold"]) for one in records]
 
 
 def _clusters(folder: EvaluationFolder, split: str, records: Predictions) -> list[int] | None:

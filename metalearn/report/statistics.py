@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from scipy import optimize, special
+lazy from scipy import optimize, special
 
 LEVEL = 0.05
 _SMALLEST_P = 1e-100

@@ -18,6 +18,7 @@ from metalearn.data.store import Encoded, TokenStore
 from metalearn.errors import UserError
 from metalearn.model.description import Head
 
+_CHUNK = 4096
 Files = Sequence[tuple[Path, ReadOptions]]
 
 
@@ -37,8 +38,6 @@ class TaskKind(ABC):
     head: str
     """The type of head that it trains: `classifier`, `span` or `reasoning`."""
     length_setting = "max_length"
-    encoded_at_once = 4096
-    """How many examples `_encode` is given."""
     has_passages = False
     """Whether a source can take a range of its file's passages."""
     metric: str
@@ -133,7 +132,7 @@ class TaskKind(ABC):
         lengths: Lengths,
         language: str | None = None,
     ) -> Encoded:
-        chunks = itertools.batched(examples, self.encoded_at_once, strict=False)
+        chunks = itertools.batched(examples, _CHUNK, strict=False)
         encoded = Encoded.joined(
             self._encode(chunk, tokenizer, lengths, language) for chunk in chunks
         )

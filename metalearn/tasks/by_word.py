@@ -4,11 +4,15 @@ import itertools
 import unicodedata
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from metalearn.data.examples import Text
 
 _FEWEST_TEXTS = 64
 """Fewer share too few words."""
+_MOST_WORDS = 500_000
+_KNOWN_WORDS: WeakKeyDictionary[Any, dict[str, tuple[int, ...]]] = WeakKeyDictionary()
+"""For each tokenizer, the tokens of the words that it has been given."""
 _SPLIT_AT_SPACES = {"WhitespaceSplit", "Whitespace", "BertPreTokenizer"}
 _NORMALISE_WORDS_APART = {"Precompiled", "BertNormalizer", "Lowercase", "NFC", "NFKC"}
 _MODELS = {"Unigram", "WordPiece", "WordLevel"}
@@ -62,24 +66,18 @@ def _fill_by_word(
 ) -> list[int]:
     """Fill in `ids` and `types`. Returns the places of the texts that the tokenizer must do."""
     rows = [(text,) if isinstance(text, str) else text for text in texts]
-    # These would be cut, or are in a script with no spaces.
+    # The others would be cut, or are in a script with no spaces.
     short = {
         text
         for text in itertools.chain.from_iterable(rows)
         if len(text) < 16 * (spaces := text.count(" ") + 4) and spaces < max_length
     }
-    words = {word for text in short for word in text.split(" ")}
-    listed = [word for word in words if _stands_apart(word)]
-    backend = tokenizer.backend_tokenizer
-    backend.no_padding()  # transformers sets these two again at each call
-    backend.no_truncation()
-    encodings = backend.encode_batch_fast(listed, add_special_tokens=False)
-    of_word = {word: one.ids for word, one in zip(listed, encodings, strict=True)}.__getitem__
+    of_word = _known_words(tokenizer, set(" ".join(short).split(" "))).__getitem__
     of_text = {}
     for text in short:
         try:
             of_text[text] = list(itertools.chain.from_iterable(map(of_word, text.split(" "))))
-        except KeyError:
+        except KeyError:  # one of its words does not stand apart
             continue
     templates, left = {1: template(tokenizer, False), 2: template(tokenizer, True)}, []
     for place, row in enumerate(rows):
@@ -95,6 +93,20 @@ def _fill_by_word(
         if len(own_ids) > max_length:
             left.append(place)
     return left
+
+
+def _known_words(tokenizer: Any, words: set[str]) -> dict[str, tuple[int, ...]]:
+    """The tokens of earlier words, and of all these that can be tokenised alone."""
+    known = _KNOWN_WORDS.setdefault(tokenizer, {})
+    if len(known) > _MOST_WORDS:
+        known.clear()
+    new = [word for word in words if word not in known and _stands_apart(word)]
+    backend = tokenizer.backend_tokenizer
+    backend.no_padding()  # transformers sets these two again at each call
+    backend.no_truncation()
+    encodings = backend.encode_batch_fast(new, add_special_tokens=False)
+    known.update(zip(new, (tuple(one.ids) for one in encodings), strict=True))
+    return known
 
 
 def _stands_apart(word: str) -> bool:

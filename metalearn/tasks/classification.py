@@ -77,7 +77,6 @@ class Classification(TaskKind):
 
     name, version, head, metric = "classification", 2, "classifier", "accuracy"
     text_fields = ("text", "text_pair")
-    encoded_at_once = 32_768  # more examples share more words
     no_gold: tuple[str, ...] = ("",)
     """How files mark a row that has no label."""
     schema = Schema(
