@@ -19,6 +19,7 @@ from metalearn.engine.graphed_steps import GraphedSteps, StepInputs
 from metalearn.engine.optimizer import Flat, Moments
 from metalearn.engine.plain import PlainEngine
 from metalearn.engine.task_source import Pools
+from metalearn.engine.totals import Totals
 from metalearn.model.description import Head
 from metalearn.model.lora import LoraLinear
 from metalearn.model.network import Weights
@@ -91,8 +92,7 @@ class Learner:
         self.dropout_generator = (
             torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
         )
-        self._loss_totals = torch.zeros(2, len(corpus.names), device=device)
-        self._work = np.zeros(2, int)  # pairs and tokens
+        self._totals = Totals(corpus.names, self.mesh.world)
         self._micro_batches, self.most_tokens_kept = micro_batches, most_tokens_kept
         self._expected: dict[bytes, tuple[np.ndarray, Batch]] = {}
 
@@ -174,12 +174,12 @@ class Learner:
         inputs = StepInputs(batch, kind.head_name, of_tensors, loss.__code__, [*facts, *arrays])
         self.seed_dropout(*position)
         if stepped := self._graphed_steps.step(inputs, lr):
-            self._work += len(examples), len(batch.ids)
+            self._totals.add_work(len(examples), len(batch.ids))
         return stepped
 
     @functools.cached_property
     def _graphed_steps(self) -> GraphedSteps:
-        return GraphedSteps(self.unsharded, self._loss_totals)
+        return GraphedSteps(self.unsharded, self._totals.losses)
 
     def forward(
         self, examples: np.ndarray, *position: int, weights: Mapping[str, Tensor] | None = None
@@ -191,7 +191,7 @@ class Learner:
         expected = self._expected.pop(examples.tobytes(), None)
         places, batch = expected or self._my_part(examples)
         if places[0] >= 0:
-            self._work += len(places), len(batch.ids)
+            self._totals.add_work(len(places), len(batch.ids))
         kind = self.kind_of(examples[0])
         self.seed_dropout(*position)
         if weights is None:
@@ -209,9 +209,8 @@ class Learner:
 
     def log_episode(self, examples: np.ndarray, loss: Tensor) -> None:
         """Log the work and the loss of one task's examples that did not go through `forward`."""
-        self._work += len(examples), self.corpus.lengths[examples].sum()
-        totals = torch.stack([loss.detach(), torch.ones_like(loss)])
-        self._loss_totals[:, self.corpus.tasks[examples[0]]] += totals.to(self._loss_totals.device)
+        self._totals.add_work(len(examples), self.corpus.lengths[examples].sum())
+        self._totals.add_loss(self.corpus.tasks[examples[0]], loss)
 
     def mean(
         self, outputs: ShardOutputs, losses: Tensor, counted: Tensor, count: int | Tensor
@@ -221,9 +220,7 @@ class Learner:
         `counted` marks the examples that count here, and `count` is their number over all ranks.
         """
         losses = losses * counted
-        self._loss_totals.index_add_(
-            1, outputs.tasks, torch.stack([losses.detach(), counted.float()])
-        )
+        self._totals.add_losses(outputs.tasks, losses, counted)
         return losses.sum() / count
 
     def step(self, loss: Tensor, lr: float, kind: TaskKind) -> None:
@@ -349,17 +346,4 @@ class Learner:
 
     def take_totals(self) -> dict[str, float]:
         """For the loop: the losses and the work of all ranks since the last call."""
-        on_device = torch.cat([self._loss_totals.flatten(), self.engine.scaler.overflows])
-        mine = torch.cat([on_device.cpu().double(), torch.tensor(self._work)])
-        self._loss_totals.zero_()
-        self._work.fill(0)
-        *totals, overflows, pairs, tokens = self.mesh.world.sum(mine).tolist()
-        losses, counts = np.reshape(totals, (2, -1)).tolist()
-        by_task = zip(self.corpus.names, losses, counts, strict=True)
-        return {
-            "loss": sum(losses) / sum(counts),
-            **{f"loss/{name}": loss / count for name, loss, count in by_task if count},
-            "pairs": int(pairs),
-            "tokens": int(tokens),
-            **self.engine.scaler.end_step(overflows),
-        }
+        return self._totals.take(self.engine.scaler)
