@@ -1,15 +1,13 @@
-"""Our shortcuts in loading a tokenizer and in tokenising give what transformers gives."""
+"""Tokenising each word once gives what transformers gives."""
 
 import io
 import random
 
 import pytest
 import sentencepiece
-from tokenizers import Tokenizer, normalizers, pre_tokenizers
+from tokenizers import normalizers, pre_tokenizers
 from transformers import AutoTokenizer, BertTokenizer, XLMRobertaTokenizer
-from transformers import tokenization_utils_tokenizers as backends
 
-from metalearn.model.tokenizer_reader import read_tokenizer
 from metalearn.tasks.by_word import tokenise_texts
 from tests.tiny import SAMPLE
 
@@ -48,17 +46,6 @@ def assert_same_tokens(tokenizer, max_length=40):
     expected = tokenizer(texts(), truncation=True, max_length=max_length)
     assert ids == expected["input_ids"]
     assert types == expected.get("token_type_ids", [[0] * len(one) for one in ids])
-
-
-@pytest.mark.parametrize("name", ["unigram", "word-piece"])
-def test_a_tokenizer_is_read_as_transformers_reads_it(folders, name, monkeypatch):
-    expected = AutoTokenizer.from_pretrained(folders[name]).backend_tokenizer.to_str()
-
-    class NoFiles:
-        from_str = Tokenizer.from_str
-
-    monkeypatch.setattr(backends, "TokenizerFast", NoFiles)  # so the shortcut has to work
-    assert read_tokenizer(folders[name]).backend_tokenizer.to_str() == expected
 
 
 @pytest.mark.parametrize("name", ["unigram", "word-piece"])

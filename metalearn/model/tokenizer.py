@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 lazy from tokenizers.processors import TemplateProcessing
+lazy from transformers import AutoTokenizer
 lazy from transformers.models.auto import modeling_auto
 
 from metalearn.errors import UserError, describe
 from metalearn.files import write_json
 from metalearn.model.pretrained import has_trained_head, read_config, tokenizer_files
-from metalearn.model.tokenizer_reader import read_tokenizer
 from metalearn.paths import exists
 
 
@@ -71,7 +71,7 @@ def _loaded(folder: Path) -> _Loaded:
 def _load(folder: Path, _state_of_files: tuple[Any, ...]) -> _Loaded:
     config = read_config(folder)
     try:
-        tokenizer = read_tokenizer(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         # Without its vocabulary's file, transformers builds one that has only special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise ValueError("it has no vocabulary")

@@ -22,7 +22,6 @@ from metalearn.model.network import Network, Weights
 from metalearn.model.pretrained import Pretrained, weight_files
 from metalearn.model.shrunken import write_shrunken
 from metalearn.model.tokenizer import export_tokenizer, load_tokenizer
-from metalearn.model.tokenizer_reader import read_tokenizer
 from metalearn.model.vocabulary import keep_only_tokens
 
 # Of different lengths, so that one is padded.
@@ -123,7 +122,7 @@ class Trial:
 
 @torch.no_grad()
 def _logits_in_transformers(folder: Path, head: Head) -> Tensor:
-    tokenizer = read_tokenizer(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     inputs = tokenizer(_PAIRS, padding=True, return_tensors="pt")
     options = {"trust_remote_code": False, "use_kernels": False}
     if head.type == "classifier":

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from metalearn.data.corpus import Batch
 from metalearn.model.kernels.attention import Attention
-from metalearn.model.kernels.packed import PackedInputs, pack_inputs, run_layers
+from metalearn.model.kernels.packed import PackedInputs, run_layers, take_inputs
 from metalearn.model.lora import LoraLinear
 from metalearn.model.transfer import to_device
 
@@ -124,7 +124,7 @@ class JointEncoder:
     def __call__(self, tasks: Sequence[TaskPass], varlen: bool) -> tuple[Tensor, ...]:
         """The last layer's states, for each of two or more tasks."""
         self._passes.tasks = tasks
-        packed = [pack_inputs(self._encoders[one.task], one.batch, varlen) for one in tasks]
+        packed = [take_inputs(self._encoders[one.task], one.batch, varlen) for one in tasks]
         offsets = np.cumsum([0, *(len(one.batch.ids) for one in tasks[:-1])])
         outputs = [one.output_rows + offset for one, offset in zip(tasks, offsets, strict=True)]
         from_outputs = [

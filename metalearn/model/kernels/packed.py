@@ -1,4 +1,4 @@
-"""An encoder on a packed batch, through their own modules and with no padding."""
+"""An encoder on a packed batch, through its own modules and with no padding."""
 
 import weakref
 from collections.abc import Iterator
@@ -61,11 +61,15 @@ def pack_inputs(
     return PackedInputs(inputs, to_device(batch.starts, device), *plans)
 
 
+def take_inputs(encoder: Any, batch: Batch, varlen: bool) -> PackedInputs:
+    """Those that were prefetched, or else new ones."""
+    return _AHEAD.pop(batch) if batch in _AHEAD else pack_inputs(encoder, batch, varlen)
+
+
 def packed_states(
     encoder: Any, batch: Batch, first_only: bool = False, varlen: bool = False
 ) -> list[Tensor]:
-    packed = _AHEAD.pop(batch) if batch in _AHEAD else pack_inputs(encoder, batch, varlen)
-    return run_layers(encoder, packed, first_only, batch.recompute)
+    return run_layers(encoder, take_inputs(encoder, batch, varlen), first_only, batch.recompute)
 
 
 def run_layers(
