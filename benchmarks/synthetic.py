@@ -10,6 +10,8 @@ import numpy as np
 lazy from tokenizers import Tokenizer, models, pre_tokenizers, processors
 lazy from transformers import PreTrainedTokenizerFast, XLMRobertaConfig, XLMRobertaModel
 
+lazy from metalearn.model.export import save_on_any_rank
+
 _VOCABULARY = 250_002
 _SPECIALS = {"cls_token": "<s>", "pad_token": "<pad>", "sep_token": "</s>", "unk_token": "<unk>"}
 
@@ -29,7 +31,7 @@ def write_model(folder: Path, vocabulary: int = _VOCABULARY, **shape: int) -> No
     config = XLMRobertaConfig(
         vocab_size=vocabulary, max_position_embeddings=514, type_vocab_size=1, **shape
     )
-    XLMRobertaModel(config).save_pretrained(folder)
+    save_on_any_rank(XLMRobertaModel(config), folder)
 
 
 def write_data(folder: Path, rows: int = 5010) -> None:

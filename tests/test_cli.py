@@ -57,13 +57,9 @@ def test_data_fetch_lists_every_file():
 @pytest.mark.parametrize(
     ("workload", "pairs"), [("reptile", 48), ("protonet", 72), ("finetune", 32), ("evaluate", 150)]
 )
-def test_bench_does_the_stated_work(tiny, capsys, workload, pairs):
+def test_bench_does_the_stated_work(tiny, command, workload, pairs):
     data = ["sources=demo", f"tasks.nli-en.train={SAMPLE / 'en.train.tsv'}"]
-    app(
-        ["bench", workload, "--shot", "2", "--steps", "1", "--model", str(tiny()), "--json", *data],
-        standalone_mode=False,
-    )
-    figures = json.loads(capsys.readouterr().out)
+    figures = command("bench", workload, "--shot", 2, "--steps", 1, "--model", tiny(), *data)
     assert figures["pairs_per_step"] == pairs
     assert figures["seconds_per_step"] > 0 and figures["peak_rss_gib"] > 0
 

@@ -19,6 +19,7 @@ from metalearn.cluster.attempts import Attempt
 from metalearn.cluster.job import Job
 from metalearn.cluster.trial_jobs import trials_for
 from metalearn.config.grid import Grid, load_grid
+from metalearn.config.overrides import parse_overrides
 from metalearn.config.profile import Profile, load_profile
 from metalearn.errors import UserError, describe
 from metalearn.runs import quota
@@ -131,10 +132,10 @@ class TestLayouts:
         size, nodes = re.search(r"GPUs of (\d+) GB, or max_nodes: (\d+)", message).groups()
         planned(document, **site | {"gpu_memory_gb": int(size)})
         planned(document, **site | {"max_nodes": int(nodes)})
-        settings = re.findall(r"(train\.\w+)=(\w+)", message)
+        settings = re.findall(r"train\.\w+=\w+", message)
         assert len(settings) == 3
-        for name, value in settings:
-            planned(document, {name: value}, **site)
+        for setting in settings:
+            planned(document, parse_overrides([setting]), **site)
 
     def test_stated_ranks_run_even_if_they_seem_not_to_fit(self, caplog):
         launch = planned(FINETUNE | {"model": XXL, "parallel.ranks": 2})

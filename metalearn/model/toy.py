@@ -6,6 +6,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast
 
+from metalearn.model.export import save_on_any_rank
 from metalearn.model.loading import quieten_transformers
 
 _SPECIAL = {"cls_token": "<s>", "pad_token": "<pad>", "sep_token": "</s>"}
@@ -30,4 +31,4 @@ def write_toy_model(folder: Path) -> None:
     )
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
-        AutoModel.from_config(config).save_pretrained(folder)
+        save_on_any_rank(AutoModel.from_config(config), folder)
