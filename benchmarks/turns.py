@@ -18,6 +18,7 @@ from metalearn.engine.world import World, joined_world, resolve_precision
 from metalearn.methods.protonet import ProtoNet
 from metalearn.methods.reptile import Reptile
 from metalearn.methods.supervised import Supervised
+from metalearn.model.loading import quieten_transformers
 from metalearn.model.pretrained import find_model
 from metalearn.runs.bench import Step, scoring_step
 from metalearn.runs.prepare import Preparer
@@ -60,6 +61,7 @@ def take_turns(
     workload: Workload, rounds: int, changes: Mapping[str, Any], tuned: bool = True
 ) -> Timings:
     """In each round, both sides take the same step. One more round comes first, to warm up."""
+    quieten_transformers()
     experiment = workload_experiment(workload.name, workload.shot, rounds, changes, workload.lora)
     stage = Preparer(experiment).stage(recipes(experiment, "bench")[0])
     config = find_model(experiment.model, experiment.cache).config

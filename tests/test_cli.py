@@ -1,4 +1,3 @@
-import json
 import os
 import subprocess
 import sys
@@ -7,7 +6,6 @@ from pathlib import Path
 import pytest
 
 import metalearn
-from metalearn.cli import app
 from tests.helpers import COMMAND, cli, cli_json, write_config
 from tests.tiny import SAMPLE
 

@@ -100,7 +100,7 @@ def test_the_disk_estimate_counts_each_of_reptiles_adam_states(base):
     train = {"method": "reptile", "tasks": ["nli-en"], "queue": 6, "steps": 1}
     disk = dry_run(grid_of(base | {"train": train})).disk
     plain = dry_run(grid_of(base | {"train": {"tasks": ["nli-en"], "steps": 1}})).disk
-    # The weights and the best weights; then the velocity and each task's second moment, or one pair.
+    # The weights and the best weights; then the velocity and each task's variance, or two moments.
     assert disk.checkpoints / plain.checkpoints == (2 + 1 + 6) / (2 + 2)
 
 

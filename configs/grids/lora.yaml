@@ -1,4 +1,4 @@
-# LoRA against full training on 2,048 English NLI pairs. docs/lora.md has the scores.
+# LoRA against full training on 2,048 English NLI pairs, and then on as many as the `defaults` grid has. docs/lora.md has the scores.
 model: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
 sources: small
 target: nli-en
@@ -10,3 +10,5 @@ rows:
   - name: LoRA
     settings: {train: {lora: {rank: 16}}}
     axes: {train.lr: [5e-4, 1e-3]}
+  - name: LoRA, 14,976 pairs
+    settings: {train: {lora: {rank: 16}, steps: 468, batch_size: 32}}
