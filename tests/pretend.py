@@ -66,7 +66,7 @@ def install():
     torch.UntypedStorage.clone = lambda storage: (
         _storage(clone(storage.on_host)) if storage.device.type == NAME else clone(storage)
     )
-    for by_device in (plain._CHUNK, scoring._BATCH_TOKENS, side_by_side._ENOUGH_TOKENS):
+    for by_device in (plain._CHUNK, scoring._BATCH_TOKENS, side_by_side.MOST_SHARED_TOKENS):
         by_device[NAME] = by_device["cuda"]
     return torch.device(NAME, 0)
 

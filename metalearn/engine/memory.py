@@ -1,4 +1,4 @@
-"""Deciding when a batch is large enough to need activation recomputation."""
+"""How much one pass may hold: when to recompute activations, and how many tasks may share it."""
 
 import os
 from typing import Any
@@ -11,6 +11,11 @@ lazy from metalearn.engine.world import World
 # Values that a layer keeps for each token and hidden unit, with dropout and attention's weights.
 _KEPT_PER_HIDDEN_UNIT = 32
 _SHARE_OF_MEMORY = 0.25
+
+MOST_SIDE_BY_SIDE = 8
+"""The most LoRA tasks in one pass. Each holds its own adapters, heads and Adam state."""
+MOST_SHARED_TOKENS = {"cpu": 1024, "cuda": 16384}
+"""Their most tokens. With this many, a product runs at the device's full rate."""
 
 
 def most_tokens_kept(memory: Memory, config: Any, dtype: torch.dtype, world: World) -> float:

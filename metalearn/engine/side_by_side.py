@@ -15,11 +15,8 @@ import torch
 from torch import Tensor
 
 from metalearn.engine.learner import Learner
+from metalearn.engine.memory import MOST_SHARED_TOKENS, MOST_SIDE_BY_SIDE
 from metalearn.model.kernels.joint import JointEncoder, TaskPass
-
-_MOST_LEARNERS = 8  # each holds its own adapters, heads and Adam state
-# By this many tokens, a product runs at the device's full rate.
-_ENOUGH_TOKENS = {"cpu": 1024, "cuda": 16384}
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +40,8 @@ def worth_sharing[T](
     tokens: Mapping[T, int], device: torch.device, most_tasks: int, most_tokens: float = math.inf
 ) -> Iterator[list[T]]:
     """Cut tasks into the groups that gain from one pass, given the tokens in each one's batch."""
-    most_tasks = min(most_tasks, _MOST_LEARNERS)
-    most_tokens = min(most_tokens, _ENOUGH_TOKENS[device.type])
+    most_tasks = min(most_tasks, MOST_SIDE_BY_SIDE)
+    most_tokens = min(most_tokens, MOST_SHARED_TOKENS[device.type])
     group: list[T] = []
     for task in tokens:
         too_long = sum(tokens[one] for one in [*group, task]) > most_tokens
@@ -65,7 +62,7 @@ class SideBySide:
     @classmethod
     def with_twins(cls, learner: Learner, tasks: int) -> Self:
         """`learner`, and twins of it for as many of `tasks` as can run side by side."""
-        count = min(tasks, _MOST_LEARNERS) if learner.can_run_side_by_side else 1
+        count = min(tasks, MOST_SIDE_BY_SIDE) if learner.can_run_side_by_side else 1
         return cls([learner, *(learner.twin() for _ in range(count - 1))])
 
     def fit(self, fits: Sequence[Fit]) -> None:

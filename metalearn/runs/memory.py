@@ -10,7 +10,12 @@ import math
 from dataclasses import dataclass
 
 from metalearn.config.settings import Memory, Parallel, Runtime, StageSettings
-from metalearn.engine.memory import activation_budget, activation_values
+from metalearn.engine.memory import (
+    MOST_SHARED_TOKENS,
+    MOST_SIDE_BY_SIDE,
+    activation_budget,
+    activation_values,
+)
 from metalearn.methods.maml import MamlSettings, ProtoMamlSettings
 from metalearn.methods.reptile import ReptileSettings
 from metalearn.methods.ridge import RidgeSettings
@@ -28,8 +33,6 @@ _GPU_LIBRARIES, _FRAGMENTATION = 1_500_000_000, 1.1
 _HOST_LIBRARIES = 4_000_000_000
 # In parameters, as engine/zero.py configures them.
 _ZERO_BUCKET, _ZERO_LIVE = 2**24, 2**26
-# The most tasks and tokens in a pass of engine/side_by_side.py.
-_MOST_SIDE_BY_SIDE, _SHARED_TOKENS = 8, {"cpu": 1024, "cuda": 16_384}
 # The tokens of a batch in engine/scoring.py, and the values that one holds for each hidden unit.
 _SCORED_TOKENS, _SCORED_PER_HIDDEN_UNIT = {"cpu": 2048, "cuda": 32_768}, 12
 
@@ -200,8 +203,9 @@ def _tasks_side_by_side(
         return 1
     if shards > 1 or memory.micro_batches > 1:
         return 1
-    fitting = _SHARED_TOKENS["cuda" if device.is_gpu else "cpu"] // max(1, workload.pass_tokens)
-    return max(1, min(slots, _MOST_SIDE_BY_SIDE, fitting))
+    most_tokens = MOST_SHARED_TOKENS["cuda" if device.is_gpu else "cpu"]
+    fitting = most_tokens // max(1, workload.pass_tokens)
+    return max(1, min(slots, MOST_SIDE_BY_SIDE, fitting))
 
 
 def _micro_batches(settings: StageSettings, memory: Memory) -> int:
