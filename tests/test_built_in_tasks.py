@@ -8,7 +8,7 @@ import metalearn
 from metalearn.cli import app
 from metalearn.config.experiment import known_tasks, load_experiment
 from metalearn.config.settings import Runtime
-from metalearn.config.tasks import SPLITS, Source, Task
+from metalearn.config.tasks import LABELLED_SPLITS, SPLITS, Source, Task
 from metalearn.data.languages import parse_language, same_language
 from metalearn.data.sources import fetch, without_credentials
 from metalearn.errors import UserError
@@ -68,7 +68,11 @@ def test_a_file_that_extends_another_changes_a_family_or_one_of_its_tasks(tmp_pa
         "extends: full\nsib-{language}: {dev: null}\nsib-eng_Latn: {test: null}",
         tasks={"sib-pes_Arab": {"test": "mine.csv"}},
     )
-    assert [bool(getattr(tasks["sib-eng_Latn"], split)) for split in SPLITS] == [True, False, False]
+    assert [bool(getattr(tasks["sib-eng_Latn"], split)) for split in LABELLED_SPLITS] == [
+        True,
+        False,
+        False,
+    ]
     assert tasks["sib-deu_Latn"].test and not tasks["sib-pes_Arab"].train
 
 
@@ -254,6 +258,7 @@ def test_key_and_label_file_are_stored_only_where_they_are_set():
         ("banking77", [10003, 0, 3080]),
         ("clinc150", [15000, 3000, 4500]),
         ("hwu64", [8954, 1076, 1076]),
+        ("americasnli-oto", [222, 0, 748]),
     ],
 )
 def test_the_public_files_have_their_published_sizes(real_data, tmp_path, name, counts):
@@ -261,4 +266,4 @@ def test_the_public_files_have_their_published_sizes(real_data, tmp_path, name, 
     if not (real_data / task.test[0].stand_in).exists():
         pytest.skip(f"{real_data} has no {name}")
     runtime = Runtime(cache=tmp_path, data_dir=real_data)
-    assert [len(rows_of_task(task, split, runtime)) for split in SPLITS] == counts
+    assert [len(rows_of_task(task, split, runtime)) for split in LABELLED_SPLITS] == counts

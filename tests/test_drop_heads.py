@@ -137,6 +137,26 @@ def test_decoding_finds_the_likeliest_sum(form):
         assert abs(Decimal(record["prediction"])) == size_of(best, values)
 
 
+@pytest.mark.parametrize("way", range(Entry.ELSEWHERE))
+def test_the_confidence_is_the_probability_of_the_chosen_derivation(way):
+    """Each answer here has one derivation in its way, and the other ways are made unlikely."""
+    question, passage = "Ann Lee ?", "Bo Cy 7000 Di 30000 Ed 400000"
+    store = store_of([(question, passage, 4)])
+    table, logits = targets_and_logits(store, seed=way)
+    logits = logits.detach()
+    logits[0, : Entry.ELSEWHERE + 1] = -99
+    logits[0, [way, Entry.ELSEWHERE]] = torch.tensor([1.0, 0.0])
+    heads = ReasoningLogits.split(logits)
+    heads.tags[0, [5, 8], 0] = 9  # Bo and Di
+    heads.passage[0, 5], heads.negative[0, 0] = 4, 3
+    (record,) = DROP.decode(DROP.summarise(logits, table).numpy(), store)
+    (answer,) = DROP.as_gold(record)
+    gold = Decimal(answer["texts"][0]) if answer["type"] == "number" else answer["texts"]
+    table, _ = targets_and_logits(store_of([(question, passage, gold)]))
+    likelihood = DROP.losses(logits, table).neg().exp().item()
+    assert record["confidence"] == pytest.approx(likelihood, abs=1e-4) and likelihood > 1e-3
+
+
 def test_the_likelihood_is_the_sum_over_all_derivations():
     # Tokens: 0 [CLS], 1-2 the question, 3 [SEP], 4-11 the passage.
     question, passage = "Ann ?", "Ann Lee 7 Bo 3 Bo 4 Ann"

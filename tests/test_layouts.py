@@ -25,6 +25,7 @@ from tests.helpers import (
     weights,
     write_config,
 )
+from tests.tiny import SAMPLE
 lazy from metalearn.methods.reptile import Reptile
 
 pytestmark = pytest.mark.xdist_group("layouts")
@@ -117,6 +118,17 @@ EXPERIMENTS = {
     "DReCa": {
         "train": COMMON | {"method": "protonet", "tasks": ["nli-en"], "shot": 2, "dreca": True}
     },
+    "distill": {
+        "tasks": {
+            "mine": {
+                "train": str(SAMPLE / "de.dev.tsv"),
+                "unlabelled": str(SAMPLE / "fa.train.tsv"),
+            }
+        },
+        "train": COMMON | {"tasks": ["nli-en"], "steps": 1},
+        # All rows are kept: an untrained teacher's confidences differ only by rounding.
+        "finetune": COMMON | {"method": "distill", "tasks": ["mine"], "batch_size": 5, "keep": 1},
+    },
     "MAML": {
         "train": COMMON
         | {
@@ -143,6 +155,7 @@ EXTRAS = (
     "frozen",
     "LoRA",
     "DReCa",
+    "distill",
     "MAML",
     "two label sets",
     "ridge head",
@@ -168,6 +181,7 @@ FP32_CASES = [
     *(("small memory", 4, 2, zero) for zero in (1, 2, 3)),
     *(("with DROP", 4, 2, zero) for zero in (2, 3)),
     *((name, 2, 1, zero) for name in ("multi-task", "frozen", "two label sets") for zero in (1, 3)),
+    ("distill", 2, 1, 3),
     *(("LoRA", 2, 2, zero) for zero in (1, 3)),
     *((name, 3, 1, 2) for name in EXTRAS),
 ]
@@ -185,7 +199,7 @@ class Runs:
 
     def settings(self, name, out, shards=1, zero=2, **changes):
         layout = {"parallel": {"shards": shards, "zero": zero}, "max_rows": {"dev": 20}}
-        if name == "DReCa":  # else every layout would take the first one's clusters
+        if name in ("DReCa", "distill"):  # else every layout would reuse the first one's work
             layout["cache"] = str(self.folder / out / "cache")
         return base_settings(self.model, self.folder / out) | layout | EXPERIMENTS[name] | changes
 

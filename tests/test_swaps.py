@@ -6,9 +6,11 @@ import pytest
 import metalearn
 from metalearn.data.examples import Example
 from metalearn.runs.folders import StageFolder
+from metalearn.tasks.more_pairs import fresh_pairs, swapped_pairs
 from metalearn.tasks.nli import NLI
 from metalearn.tasks.swaps import swapped_facts
 from tests.helpers import ROOT, json_lines, metrics
+from tests.reference import sample_rows
 
 
 def swaps(*rows):
@@ -30,6 +32,7 @@ def swaps(*rows):
             "He swims in Lima, in winter.",
         ),
         ("او {} خرید", "او {} را دارد", "کتاب‌ها", "قلم‌ها", "او قلم‌ها فروخت"),
+        ("वह {} में रहती है", "वह {} में है", "दिल्ली", "राँची", "वह राँची गया"),
     ],
 )
 def test_a_shared_fact_gives_way_to_another_of_its_sort(
@@ -106,3 +109,45 @@ def test_other_kinds_are_refused(base):
         metalearn.run(
             base | {"tasks": {"mine": {"kind": "qa", "swap_facts": True}}, "finetune": {}}
         )
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "Oslo Lima lies rains far often",
+        "दिल्ली राँची स्थित बारिश दूर अक्सर",
+        "تهران کرمان واقع می‌بارد دور اغلب",
+        "ጎንደር ሐረር ትገኛለች ይዘንባል ሩቅ ብዙ",
+    ],
+)
+def test_unlabelled_pairs_are_made_in_any_script_with_spaces(words):
+    first, second, lies, rains, far, often = words.split()
+    rows = [
+        (f"{first} {lies} {far}", f"{first} {lies}"),
+        (f"{second} {lies} {far}", f"{second} {far}"),
+        (f"{first} {rains} {often}", f"{rains} {often}"),
+    ]
+    # The last hypothesis shares no word with another premise.
+    assert set(fresh_pairs(rows, 5)) == {
+        (rows[1][0], rows[0][1]),
+        (rows[2][0], rows[0][1]),
+        (rows[0][0], rows[1][1]),
+    }
+    assert set(swapped_pairs(rows[:2], 1)) == {
+        (rows[0][0], f"{second} {lies}"),
+        (f"{first} {lies} {far}", f"{first} {far}"),
+    }
+
+
+def test_a_hypothesis_is_paired_afresh_with_the_premise_that_shares_its_rarest_words():
+    rows = [("the a b", "the zebra"), ("the c d", "?"), ("one zebra ran", "?"), ("the e f", "?")]
+    assert fresh_pairs(rows, 0.25) == [("one zebra ran", "the zebra")]
+
+
+@pytest.mark.parametrize("make", [fresh_pairs, swapped_pairs])
+def test_asking_for_more_pairs_only_adds_to_them(make):
+    rows = [(row["premise"], row["hypothesis"]) for row in sample_rows("nli-en")]
+    few, many = make(rows, 0.5), make(rows, 2)
+    assert len(few) == len(rows) // 2 < len(many) == len(set(many))
+    assert many[: len(few)] == few
+    assert not make([("?", "!")], 1)

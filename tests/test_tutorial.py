@@ -34,23 +34,25 @@ def test_the_tutorial(tiny, tmp_path):
         (ROOT / "docs/tutorial.md").read_text(encoding="utf-8"),
         re.DOTALL,
     )
-    (grid,) = (text for language, text in blocks if language == "yaml")
-    for setting, quick in (
-        (r"model: \S+", f"model: {tiny()}"),
-        (r"sources: \S+", "sources: demo"),
-        (r"steps: \d+", "steps: 2"),
-    ):
-        grid = re.sub(setting, quick, grid)
-    (tmp_path / "persian.yaml").write_text(grid, encoding="utf-8")
+    configs = (text for language, text in blocks if language == "yaml")
+    for name, config in zip(("persian", "unlabelled"), configs, strict=True):
+        for setting, quick in (
+            (r"model: \S+", f"model: {tiny()}"),
+            (r"sources: \S+", "sources: demo"),
+            (r"steps: \d+", "steps: 2"),
+        ):
+            config = re.sub(setting, quick, config)
+        (tmp_path / f"{name}.yaml").write_text(config, encoding="utf-8")
     script = [
         text if language == "sh" else f"python - <<'END'\n{text}END\n"
         for language, text in blocks
         if language != "yaml" and "curl" not in text
     ]
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    subprocess.run(
-        ["bash", "-euc", "".join(script)], cwd=tmp_path, env=os.environ | {"PATH": path}, check=True
-    )
+    command, environment = ["bash", "-euc", "".join(script)], os.environ | {"PATH": path}
+    printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+    assert "saw unlabelled text" in printed
+    assert len(list(tmp_path.glob("runs/train-supervised-*"))) == 1
     assert "Gain or noise" in (tmp_path / "runs/grids/persian/report.html").read_text(
         encoding="utf-8"
     )

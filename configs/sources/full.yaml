@@ -3,18 +3,22 @@
 # FarsTail: Amirkhani et al. 2020, Apache-2.0.
 nli-fa:
   language: fa
-  train:
+  train: &farstail-train
     url: https://raw.githubusercontent.com/dml-qom/FarsTail/5d6322c40368ea5fab50e406e083e537a7d97817/data/Train-word.csv
     sha256: 552cfe796652dc5ea02d53cd23e8b9d1d6d243bbf05fea2d9f959e9b851fbdd3
     stand_in: farstail/Train-word.csv
-  dev:
+  unlabelled: *farstail-train  # so that a teacher can give its training pairs soft labels too
+  dev: &farstail-dev
     url: https://raw.githubusercontent.com/dml-qom/FarsTail/5d6322c40368ea5fab50e406e083e537a7d97817/data/Val-word.csv
     sha256: a1f2a8bec45a597f5971c58911fabf3d9f7574b819bf637ab94f08f7be1c963e
     stand_in: farstail/Val-word.csv
-  test:
+  test: &farstail-test
     url: https://raw.githubusercontent.com/dml-qom/FarsTail/5d6322c40368ea5fab50e406e083e537a7d97817/data/Test-word.csv
     sha256: d0dd25408036e5dd8587a8e0d98585b46b4a7d0057fece0992fb8d490ad44f4f
     stand_in: farstail/Test-word.csv
+# FarsTail as it would be with nobody to label its training pairs.
+nli-fa-unlabelled: &unlabelled {language: fa, unlabelled: *farstail-train, dev: *farstail-dev, test: *farstail-test}
+nli-fa-unlabelled-swapped: {<<: *unlabelled, swap_facts: true}
 
 # XNLI: Conneau et al. 2018, CC BY-NC 4.0. Its training sets are MultiNLI (Williams et al. 2018), machine-translated.
 nli-en:
@@ -117,6 +121,13 @@ drop-fa-few:
   test: {<<: *fa, passages: 7-}
 
 # A name with {language} states a family: one task for each of its `languages`.
+
+# AmericasNLI: Ebrahimi et al. 2022, CC BY-SA. You supply its two files, from nala-cub/AmericasNLI. It has no training set, so shots are
+# drawn from its dev set. It translates XNLI's dev and test sets, so a model for it must not be trained on those.
+americasnli-{language}:
+  languages: aym, bzd, cni, gn, hch, nah, oto, quy, shp, tar
+  train: {stand_in: americasnli/dev.tsv}
+  test: {stand_in: americasnli/test.tsv}
 
 # SIB-200: Adelani et al. 2024, CC BY-SA 4.0.
 sib-{language}:

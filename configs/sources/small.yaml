@@ -5,12 +5,14 @@ extends: full
 # The MultiNLI sample: Williams et al. 2018, mostly under the OANC's licence.
 nli-en:
   train:
-    - url: https://raw.githubusercontent.com/haoNTT/dsga1011hw2/e4d39102f217ae06d8b149ceb9bf8900f77ac6da/hw2_data/mnli_train.tsv
+    - &mnli
+      url: https://raw.githubusercontent.com/haoNTT/dsga1011hw2/e4d39102f217ae06d8b149ceb9bf8900f77ac6da/hw2_data/mnli_train.tsv
       stand_in: mnli/mnli_train.tsv
     - <<: &xnli {hub: facebook/xnli, revision: b8dd5d7af51114dbda02c0e3f6133f332186418e, split: test}
       config: en
       stand_in: xnli/test-en.tsv
   test: null
+nli-mnli: {language: en, train: [*mnli]}  # without XNLI's rows
 nli-es: {train: [{<<: *xnli, config: es, stand_in: xnli/test-es.tsv}], test: null}
 nli-de: {train: [{<<: *xnli, config: de, stand_in: xnli/test-de.tsv}], test: null}
 nli-fr: {train: [{<<: *xnli, config: fr, stand_in: xnli/test-fr.tsv}], test: null}

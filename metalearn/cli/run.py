@@ -54,11 +54,15 @@ def _stage_rows(stage: dict[str, Any]) -> list[tuple[object, ...]]:
             split,
             scores["n"],
             metrics_text(scores),
-            "zero-shot" if stage["zero_shot"] and task == stage["target"] else "",
+            _what_it_saw(stage) if task == stage["target"] else "",
         )
         for task, splits in stage["scores"].items()
         for split, scores in splits.items()
     ]
+
+
+def _what_it_saw(stage: dict[str, Any]) -> str:
+    return "zero-shot" if stage["zero_shot"] else stage["saw"] and f"saw {stage['saw']}"
 
 
 def _by_shots(evaluations: list[dict[str, Any]]) -> str:

@@ -229,5 +229,5 @@ def _results(
         for one in model.evaluations:
             where = {"stage": model.stage and name, "dir": str(model.folder(one).path)}
             reused = one.name in before.evaluated[name] and is_same
-            evaluations.append(one.stored() | where | {"reused": reused})
+            evaluations.append(one.stored() | where | {"saw": one.saw, "reused": reused})
     return {"stages": stages, "evaluations": evaluations, "evaluations_pending": pending}

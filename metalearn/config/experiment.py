@@ -99,14 +99,15 @@ def _absolute(path: str | Path, folder: Path) -> str:
 
 
 def _anchor_models(settings: Any, folder: Path) -> Any:
-    """Within a stage's settings too, a `model` is a folder if one of that name is there."""
+    """In a stage's settings, a `model` or `teacher` is a folder if one of that name is there."""
     if isinstance(settings, list):
         return [_anchor_models(item, folder) for item in settings]
     if not isinstance(settings, dict):
         return settings
     anchored = {key: _anchor_models(value, folder) for key, value in settings.items()}
-    if isinstance(model := anchored.get("model"), str) and is_dir(Path(_absolute(model, folder))):
-        anchored["model"] = _absolute(model, folder)
+    for key in ("model", "teacher"):
+        if isinstance(name := anchored.get(key), str) and is_dir(Path(_absolute(name, folder))):
+            anchored[key] = _absolute(name, folder)
     return anchored
 
 

@@ -82,7 +82,7 @@ class StageSettings(Settings):
     """Values that are left out of a stage's name, so that adding a setting renames no stage."""
 
     method: str = "supervised"
-    """supervised, reptile, protonet, maml, protomaml, ridge, or one that you registered."""
+    """supervised, reptile, protonet, maml, protomaml, ridge, distill, or one of your own."""
     tasks: TaskNames = []
     """The tasks to train on. `finetune` defaults to the target."""
     add_target: bool = False
@@ -255,6 +255,8 @@ class MaxRows(Settings):
     """Dev rows."""
     test: PositiveInt | None = None
     """Test rows."""
+    unlabelled: PositiveInt | None = None
+    """Unlabelled rows, before any pairs are made from them."""
 
 
 class Wandb(Settings):

@@ -7,7 +7,8 @@ from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model
 
 from metalearn.config.base import Names, Settings, one_or_many
 
-SPLITS = ("train", "dev", "test")
+LABELLED_SPLITS = ("train", "dev", "test")
+SPLITS = (*LABELLED_SPLITS, "unlabelled")
 # A setting that is left out of dumps while it is unset changes no cache key and no stored task.
 _UNLESS_UNSET = Field(exclude_if=lambda value: value is None)
 
@@ -17,7 +18,8 @@ class ReadOptions(Settings):
 
     columns: dict[str, str | PositiveInt | None] = {}
     """The column of each field: its name in the header, or its number from 1 in a file with no
-    header. `language: null` ignores a language column."""
+    header. `language: null` ignores a language column. `hypothesis: null` marks an NLI task's
+    `unlabelled` file as single texts."""
     labels: Names | dict[str | int, str | None] | None = None
     """The labels' names, in the order of the file's integers; or a map to them (null: no gold)."""
     quoting: Literal["auto", "csv", "none"] = "auto"
@@ -32,9 +34,9 @@ class ReadOptions(Settings):
 
     @field_validator("columns")
     @classmethod
-    def _only_language_is_ignored(cls, columns: dict[str, Any]) -> dict[str, Any]:
+    def _only_optional_fields_are_null(cls, columns: dict[str, Any]) -> dict[str, Any]:
         for field, column in columns.items():
-            if column is None and field != "language":
+            if column is None and field not in ("language", "hypothesis"):
                 raise ValueError(f"{field} needs a column's name or number")
         return columns
 
@@ -116,9 +118,11 @@ class Task(ReadOptions):
     """The rows that models are chosen on."""
     test: Sources = []
     """The rows that only the final model sees."""
+    unlabelled: Annotated[Sources, Field(exclude_if=lambda sources: not sources)] = []
+    """Rows for a teacher to label, in a `distill` stage. Any labels in them are not read."""
     swap_facts: bool = False
     """For NLI, also train on three pairs made from each entailment, by replacing one of its rare
-    words."""
+    words. In a `distill` stage, the teacher's entailments count too."""
 
     @model_validator(mode="after")
     def _swaps_need_nli(self) -> Self:

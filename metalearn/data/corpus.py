@@ -61,8 +61,11 @@ class Corpus:
 
 
 def _stacked(targets: list[np.ndarray]) -> np.ndarray:
-    """Stack the targets, padding tables of different heights with -1."""
+    """Stack the targets. Tables are padded with -1, and a label among soft ones is made one-hot."""
     if targets[0].ndim < 2:
+        labels = np.arange(max(target.size for target in targets))
+        if any(target.ndim for target in targets):
+            targets = [target if target.ndim else labels == target for target in targets]
         return np.array(targets)
     stacked = np.full((len(targets), max(map(len, targets)), targets[0].shape[1]), -1)
     for filled, table in zip(stacked, targets, strict=True):

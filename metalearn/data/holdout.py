@@ -24,13 +24,18 @@ def passage_keys(text: str, name: str | None) -> tuple[int, int]:
 
 def rows_also_in(test: TokenStore, others: Iterable[TokenStore]) -> int:
     """How many of a test set's rows occur in any of the `others`."""
-    found = np.zeros(len(test), bool)
-    if test.keys is not None:
-        order = np.sort(test.keys)  # the test set is the small one
+    return len(np.unique(test.rows[also_in(test, others)]))
+
+
+def also_in(store: TokenStore, others: Iterable[TokenStore]) -> np.ndarray:
+    """Return a mask of the sequences whose example occurs in any of the `others`."""
+    found = np.zeros(len(store), bool)
+    if store.keys is not None:
+        order = np.sort(store.keys)  # usually a test set, and so the small one
         for keys in (other.keys for other in others if other.keys is not None):
             nearest = order[order.searchsorted(keys).clip(max=len(order) - 1)]
-            found |= np.isin(test.keys, nearest[nearest == keys])
-    return len(np.unique(test.rows[found]))
+            found |= np.isin(store.keys, nearest[nearest == keys])
+    return found
 
 
 def in_test_sets(

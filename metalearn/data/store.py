@@ -16,7 +16,7 @@ from metalearn.paths import matching
 
 FORMAT = 1
 TEXTS_FILE = "texts.json"
-"""Each row's text. It is added to a store when the ridge head first needs it."""
+"""Each row's text. It is added to a store when the ridge head or a teacher first needs it."""
 _PER_SEQUENCE = (
     "lengths",
     "classes",
@@ -41,7 +41,7 @@ class Encoded:
 
     For each sequence: lengths, rows, targets, classes (-1 if it cannot be trained on), its
     example's key, and perhaps its passage's. Targets that vary in size are `tables`, laid end to
-    end, and `targets` has their heights.
+    end, and `targets` has their heights. A soft label is a target of each label's probability.
     """
     notes: dict[int, dict[str, Any]]
     """By row: whatever else decoding and scoring need."""

@@ -10,6 +10,7 @@ from metalearn.records import Record, StoredRecord
 
 OWN_HEAD = "none"
 """The `adapt` of an evaluation at 0 shots."""
+NOTHING, ALL_LABELS = "nothing", "all labels"
 Scores = dict[str, dict[str, Any]]
 """By split: `n`, and the kind's metrics in percent."""
 Predictions = list[dict[str, Any]]
@@ -22,6 +23,28 @@ class Evaluation(Record):
     shots: int
     draw: int
     adapt: str
+
+
+class Exposure(Record):
+    """What a model has seen of a task, itself or through its teachers."""
+
+    labelled_rows: int | None = 0
+    """None stands for all of them."""
+    unlabelled: bool = False
+
+    @property
+    def is_nothing(self) -> bool:
+        return self.labelled_rows == 0 and not self.unlabelled
+
+    def text(self, more_rows: int = 0) -> str:
+        """`more_rows` are those that an evaluation gave it."""
+        if self.labelled_rows is None:
+            return ALL_LABELS
+        rows = self.labelled_rows + more_rows
+        parts = [f"{rows:,} row{'s' if rows > 1 else ''}"] if rows else []
+        if self.unlabelled:
+            parts.append("unlabelled text")
+        return " and ".join(parts) or NOTHING
 
 
 class EvaluationResult(Evaluation, StoredRecord):
@@ -43,9 +66,18 @@ class EvaluationResult(Evaluation, StoredRecord):
     """The training rows that the model was given, numbered from 1."""
     scores: Scores
     zero_shot: bool
+    exposure: Exposure | None = None
+    """What it saw of the task besides `support`. None in a result that did not record it."""
     test_rows_in_training: int
     skipped: dict[str, dict[str, int]]
     """By split and reason, the rows that were not scored."""
+
+    @property
+    def saw(self) -> str:
+        """All that this figure saw of its task, in words."""
+        if self.exposure:
+            return self.exposure.text(len(self.support))
+        return NOTHING if self.zero_shot else "labelled rows"
 
     def figure(self, split: str, name: str | None = None) -> Any:
         """A score, by default the one that models are chosen by. None if there is no such split."""

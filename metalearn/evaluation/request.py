@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from metalearn.config.settings import Evaluate, Lengths
 from metalearn.evaluation.adapt import adaptation
-from metalearn.evaluation.records import OWN_HEAD, Evaluation
+from metalearn.evaluation.records import OWN_HEAD, Evaluation, Exposure
 from metalearn.files import digest
 from metalearn.records import Record
 from metalearn.tasks.base import TaskKind
@@ -27,8 +27,8 @@ class TaskRequest(Record):
     """By name."""
     settings: dict[str, dict[str, Any]] = {}
     """Those of each way to adapt."""
-    zero_shot: bool = False
-    """Whether the model has seen nothing of this task's kind in its language."""
+    exposure: Exposure = Exposure(labelled_rows=None)
+    """What the model has seen of this task, or of its kind in its language."""
     test_rows_in_training: int = 0
 
     @property

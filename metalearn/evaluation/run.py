@@ -65,6 +65,9 @@ def _publish(subject: Subject, request: TaskRequest, outcome: Outcome, support: 
     subject.require_unchanged()
     out = subject.runtime.out
     data, kind, evaluation = request.data, request.data.kind, request.evaluations[outcome.name]
+    settings, exposure = request.settings.get(evaluation.adapt, {}), request.exposure
+    if settings.get("unlabelled"):
+        exposure = exposure.model_copy(update={"unlabelled": True})
     result = EvaluationResult(
         **evaluation.model_dump(),
         name=outcome.name,
@@ -73,13 +76,14 @@ def _publish(subject: Subject, request: TaskRequest, outcome: Outcome, support: 
         language=data.language,
         labels=data.labels,
         metric=kind.metric,
-        settings=request.settings.get(evaluation.adapt, {}),
+        settings=settings,
         support=support,
         scores={
             split: kind.scores(records, data.language)
             for split, records in outcome.predictions.items()
         },
-        zero_shot=request.zero_shot and not evaluation.shots,
+        zero_shot=exposure.is_nothing and not evaluation.shots,
+        exposure=exposure,
         test_rows_in_training=request.test_rows_in_training,
         skipped={
             split: reasons for split in outcome.predictions if (reasons := data.left_out(split))

@@ -18,6 +18,7 @@ METHODS = {
     "maml": "metalearn.methods.maml:Maml",
     "protomaml": "metalearn.methods.maml:ProtoMaml",
     "ridge": "metalearn.methods.ridge:Ridge",
+    "distill": "metalearn.methods.distill:Distill",
 }
 
 

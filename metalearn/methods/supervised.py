@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
 
 from metalearn.config.settings import StageSettings
+from metalearn.data.corpus import Corpus
 from metalearn.data.sampling import Purpose
 from metalearn.engine.method import Method
 lazy from metalearn.engine.learner import Learner
@@ -30,10 +31,15 @@ class Supervised(Method[SupervisedSettings]):
     def __init__(self, settings: SupervisedSettings, learner: Learner) -> None:
         corpus, kinds = learner.corpus, learner.kinds
         sorts = np.array([f"{kinds[task].name} {kinds[task].head_name}" for task in corpus.names])
-        self._pools = [np.flatnonzero((sorts == sort)[corpus.tasks]) for sort in np.unique(sorts)]
+        examples = self.examples_in_an_epoch(settings, corpus)
+        self._pools = [examples[(sorts == one)[corpus.tasks[examples]]] for one in np.unique(sorts)]
         self._epoch, self._batches = -1, list[np.ndarray]()
         super().__init__(settings, learner)
         self._moments = learner.new_moments()
+
+    @classmethod
+    def examples_in_an_epoch(cls, settings: SupervisedSettings, corpus: Corpus) -> np.ndarray:
+        return np.arange(len(corpus))
 
     def steps_per_epoch(self) -> int:
         return sum(math.ceil(len(pool) / self.settings.batch_size) for pool in self._pools)
@@ -51,7 +57,7 @@ class Supervised(Method[SupervisedSettings]):
         self.learner.expect(self.learner.micro_batches(self.batch(step))[0])
 
     def batch(self, step: int) -> np.ndarray:
-        """Every example comes once in an epoch. The tasks in a batch share a kind and a head."""
+        """The examples of a step. Their tasks share a kind and a head."""
         epoch, index = divmod(step, self.steps_per_epoch())
         if epoch != self._epoch:
             random, size = self.learner.random(Purpose.EXAMPLES, epoch), self.settings.batch_size

@@ -125,7 +125,10 @@ def _contents(
     That makes it a classifier, a span model or a bare encoder. The heads that such a model has no
     place for go in a file of their own.
     """
-    stored = description.model_dump(mode="json", exclude={"history": {"__all__": {"store"}}})
+    local = {"__all__": {"store", "most_rows"}}
+    stored = description.model_dump(
+        mode="json", exclude={"history": local, "teachers_history": local}
+    )
     hf_model.config.update({CONFIG_KEY: stored})
     parameters = dict(hf_model.named_parameters())
     if hasattr(hf_model, LABEL_HEADS):

@@ -48,15 +48,18 @@ def with_labels(name: str, model: Pretrained, labels: Sequence[str] | None) -> P
     return replace(model, folder=folder, config=config)
 
 
-def refuse_unnamed_outputs(name: str, model: Pretrained, labels: Sequence[str] = ()) -> None:
+def refuse_unnamed_outputs(
+    name: str, model: Pretrained, labels: Sequence[str] = (), setting: str = "labels"
+) -> None:
     """Refuse a classifier whose outputs have no names, if they could stand for `labels`."""
     outputs = model.unnamed_outputs
     if outputs and len(labels) in (0, outputs):
         example = ", ".join(labels or ["FIRST", "SECOND", "..."])
+        where = "top-level" if setting == "labels" else "stage's"
         raise UserError(
             f"{name} calls its outputs LABEL_0 to LABEL_{outputs - 1}, which does not say what "
-            "they mean. Find their order in its documentation, and give it as the top-level "
-            f"setting `labels`, in the form 'labels=[{example}]'"
+            f"they mean. Find their order in its documentation, and give it as the {where} "
+            f"setting `{setting}`, in the form '{setting}=[{example}]'"
         )
 
 

@@ -97,7 +97,7 @@ def _network(folder: Path, target: TaskData, world: World) -> Network:
 def _sample(tasks: list[TaskData], rows: int) -> Corpus:
     stores = {}
     for task in tasks:
-        split = "dev" if "dev" in task.splits else "train"
+        split = "dev" if "dev" in task.splits else task.training_splits[0]
         if not exists(task.splits[split].store):
             raise UserError(
                 f"{task.name} is not in the cache any more. "

@@ -33,7 +33,7 @@ def have_same_models(ours: Measurement, theirs: Measurement) -> bool:
 
 
 def uses_meta_learning(one: Measurement) -> bool:
-    return not (one.training.train.is_plain and one.training.finetune.is_plain)
+    return one.training.train.meta_learns or one.training.finetune.meta_learns
 
 
 def named_baseline(ours: Measurement, everything: Sequence[Measurement]) -> Measurement | None:
@@ -92,8 +92,8 @@ def awaited_baseline(
 
 
 def _could_be_baseline(ours: CellRecord, theirs: CellRecord) -> bool:
-    """Whether it has the same model and target, and is zero-shot if ours is."""
-    facts = attrgetter("model", "target", "zero_shot")
+    """Whether it has the same model and target, and saw the target's labels only if ours did."""
+    facts = attrgetter("model", "target", "saw_labels")
     return bool(facts(ours.facts) == facts(theirs.facts))
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from metalearn.methods.distill import TAUGHT
 from metalearn.model.pretrained import read_description
 from metalearn.paths import exists
 from metalearn.runs.folders import UNTRAINED, StageFolder
@@ -32,6 +33,10 @@ class Phase:
     @property
     def is_plain(self) -> bool:
         return set(self.methods) <= {"supervised"}
+
+    @property
+    def meta_learns(self) -> bool:
+        return not set(self.methods) <= {"supervised", "distill"}
 
 
 @dataclass(frozen=True)
@@ -98,25 +103,33 @@ def _was_trained_here(model: Path) -> bool:
 
 
 def _phase(stages: Sequence[tuple[StageFolder, Stage]]) -> Phase:
-    settings, data, examples = [], {}, 0
+    settings, data, examples = [], dict[str, dict[str, Any]](), 0
     for folder, stage in stages:
         recipe = stage.recipe
         own = {key: x for key, x in recipe.settings.items() if key not in _COMPARED_ELSEWHERE}
         settings.append(own | {"dropout": recipe.dropout})
         examples += sum(record["pairs"] for record in folder.metrics())
-        for name, task in stage.data.items():
-            cut = recipe.settings["examples_per_class"] if name == recipe.few_shot_task else None
-            data[name] = {
-                "files": [file.sha256 for file in task.splits["train"].files],
-                "columns": [source.columns for source in task.task.sources("train")],
-                "passages": [source.passages for source in task.task.sources("train")],
-                "language": task.language,
-                "swap_facts": task.task.swap_facts,
-                "max_rows": task.max_rows.train,
-                "examples_per_class": cut,
-                "length": task.kind.max_length(recipe.lengths()),
-            }
+        data |= {name: _rows_of(stage, name, "train") for name in stage.labelled_tasks}
+        for name in stage.unlabelled_tasks:
+            teacher = stage.identity["settings"]["teacher"]
+            data[name + TAUGHT] = _rows_of(stage, name, "unlabelled") | {"teacher": teacher}
     return Phase([stage.recipe.method for _, stage in stages], settings, data, examples)
+
+
+def _rows_of(stage: Stage, name: str, split: str) -> dict[str, Any]:
+    """What decides the rows of a split that the stage could train on."""
+    task, recipe = stage.data[name], stage.recipe
+    is_cut = split == "train" and name == recipe.few_shot_task
+    return {
+        "files": [file.sha256 for file in task.splits[split].files],
+        "columns": [source.columns for source in task.task.sources(split)],
+        "passages": [source.passages for source in task.task.sources(split)],
+        "language": task.language,
+        "swap_facts": task.task.swap_facts,
+        "max_rows": getattr(task.max_rows, split),
+        "examples_per_class": recipe.settings["examples_per_class"] if is_cut else None,
+        "length": task.kind.max_length(recipe.lengths()),
+    }
 
 
 def _other_settings(ours: Phase, theirs: Phase) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from metalearn.config.cells import cell_name
 from metalearn.config.grid_settings import Quoted
+from metalearn.evaluation.records import ALL_LABELS, NOTHING
 from metalearn.formats import Table, figure_text
 from metalearn.report.comparison import CellAnalysis, best_of_each_target
 from metalearn.report.shots import GAP
@@ -48,13 +49,16 @@ def score_tables(name: str, quoted: Sequence[Quoted], cells: Sequence[CellAnalys
         if column in entry.ours:  # two kinds of fine-tuning that only their labels tell apart
             entry = line(cell.citation, cell.name)
         entry.ours[column] = _ours(analysis) + (f" {BEST}" if analysis in best else "")
+        if analysis.result.saw not in ("", NOTHING, ALL_LABELS) or column == ENDINGS[-1]:
+            entry.ours[column] += analysis.result.saw and f" (saw {analysis.result.saw})"
         if analysis.result.stale:
             entry.ours[column] += " (stale)"
         if cell.published is not None:
             entry.published[column] = published_text(cell)
     note = (
         f"Test scores in percent: the mean over seeds ± their standard deviation. {BEST} marks "
-        f"each target's best cell on dev, and {GAP} one that has not finished. "
+        f"each target's best cell on dev, and {GAP} one that has not finished. A zero-shot figure "
+        "saw nothing of the target, and any other all its labels, unless it is marked. "
         f"{caveat([one.result for one in cells])}"
     )
     return [_pivot(title, list(lines.values()), note.strip()) for title, lines in tables.items()]
@@ -160,6 +164,7 @@ def _gain_row(one: Comparison) -> dict[str, str]:
         "mean over tasks": ours.setting,
         "dev": figure_text(result.dev.mean) if ours.on_target and result.dev else "",
         "test": score + (" (dev)" if on_dev else ""),
+        "saw": "; ".join(dict.fromkeys(evaluation.saw for evaluation in ours.evaluations)),
         "baseline": one.baseline or "",
         "gain": _gain_text(one),
         "p": _p_text(one.adjusted_p),

@@ -28,6 +28,8 @@ class ShotTable:
     """The split that each task's scores are on."""
     seen: set[str]
     """The tasks whose score at 0 shots is not zero-shot."""
+    also_saw: dict[str, str]
+    """By task, what its figures saw of it besides their shots, if anything."""
 
     @property
     def title(self) -> str:
@@ -110,11 +112,14 @@ def shot_records(tables: Sequence[ShotTable]) -> tuple[list[str], list[list[Any]
 def _tables_of(result: CellResult) -> list[ShotTable]:
     by_seed = defaultdict[tuple[str, int, str], dict[int, list[float]]](lambda: defaultdict(list))
     metrics, splits, seen = {}, {}, set()
+    also_saw = defaultdict[str, dict[str, str]](dict)
     for one in (one for model in result.models for one in model.evaluations):
         metrics[one.task], splits[one.task] = one.metric, "test" if "test" in one.scores else "dev"
         by_seed[one.task, one.shots, one.adapt][one.draw].append(one.figure(splits[one.task]))
         if not one.shots and not one.zero_shot:
             seen.add(one.task)
+        if one.exposure and not one.exposure.is_nothing:
+            also_saw[one.adapt][one.task] = one.exposure.text()
     tables = []
     for metric in dict.fromkeys(metrics.values()):
         # A task with nothing finished has no known metric yet, and is a gap in every table.
@@ -128,7 +133,8 @@ def _tables_of(result: CellResult) -> list[ShotTable]:
                     means = {draw: statistics.fmean(seeds) for draw, seeds in draws.items()}
                     scores.setdefault(task, {})[shots] = means
             on = {task: splits.get(task, "") for task in scores}
-            tables.append(ShotTable(result, adapt, metric, scores, on, seen))
+            besides = also_saw[OWN_HEAD] | also_saw[adapt]
+            tables.append(ShotTable(result, adapt, metric, scores, on, seen, besides))
     return tables
 
 
@@ -158,7 +164,11 @@ def _readable(table: ShotTable, baseline: ShotTable | None) -> Table:
             " * is not zero-shot: the model was trained on such a task in that language, or on "
             "its rows."
         )
-    return Table(table.title, ["task", "split", *map(shots_text, table.shots)], rows, note)
+    header = ["task", "split", *map(shots_text, table.shots)]
+    if table.also_saw.keys() & table.scores.keys():
+        header.append("also saw")
+        rows = [[*row, table.also_saw.get(row[0], "")] for row in rows]
+    return Table(table.title, header, rows, note)
 
 
 def _gain_text(gain: Spread | None) -> str:

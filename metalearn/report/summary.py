@@ -51,7 +51,7 @@ def _best_line(best: CellAnalysis) -> str:
     line += f" On {best.result.test_rows:,} test rows it scores {test.mean:.2f}"
     if test.interval:
         line += f" (95% interval {test.interval.low:.1f} to {test.interval.high:.1f})"
-    return line + "."
+    return f"{line}. Of the target it saw {best.result.saw}."
 
 
 def _gain_line(one: Comparison) -> str:

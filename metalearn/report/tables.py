@@ -44,6 +44,7 @@ def _readable_row(result: CellResult) -> dict[str, str]:
         "dev": result.dev.text() if result.dev else "",
         "test": result.test.text() if result.test else "",
         "n": str(result.test_rows or ""),
+        "saw": result.saw,
         "published": published_text(cell),
         "also in training": str(result.test_rows_in_training or ""),
         "note": "; ".join(notes),

@@ -35,7 +35,8 @@ def check_sizes(stage: Stage, warn: Warn) -> None:
                 raise UserError(
                     f"{name} has no {split} rows left: {reasons_text(task.left_out(split))}"
                 )
-        sizes[name] = task.kind.class_sizes(stage.store(task, "train").classes)
+        if "train" in task.splits:
+            sizes[name] = task.kind.class_sizes(stage.store(task, "train").classes)
     _check_classes(stage, sizes, warn)
     if recipe.few_shot_task:
         require_labelled_rows(recipe, sizes[recipe.few_shot_task])
@@ -44,7 +45,12 @@ def check_sizes(stage: Stage, warn: Warn) -> None:
 
 def _check_classes(stage: Stage, sizes: dict[str, dict[str, int]], warn: Warn) -> None:
     """A head needs rows of two labels or more, from the tasks that share it taken together."""
-    labelled = {name: task for name, task in stage.data.items() if task.kind.labels}
+    taught = {stage.data[name].kind.head_name for name in stage.unlabelled_tasks}
+    labelled = {
+        name: task
+        for name, task in stage.data.items()
+        if task.kind.labels and task.kind.head_name not in taught
+    }
     by_head: dict[str, Counter[str]] = {}
     for name, task in labelled.items():
         counts = {label.casefold(): count for label, count in sizes[name].items()}
@@ -68,7 +74,7 @@ def check_dev_is_unseen(chain: Sequence[Stage], warn: Warn) -> None:
     across their splits, so a dev set is refused only if most of it is training data, or if it
     holds a whole training set.
     """
-    trained = [task for stage in chain for task in stage.data.values()]
+    trained = [stage.data[name] for stage in chain for name in stage.labelled_tasks]
     stores = [open_store(task.splits["train"].store) for task in trained]
     for name in chain[-1].recipe.chosen_on:
         task = chain[-1].data[name]

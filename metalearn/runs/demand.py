@@ -47,13 +47,14 @@ class Demand:
             assert model.recipe
             scored += [(task, "dev") for task in model.recipe.chosen_on] * _SCORINGS_ON_DEV
         tokens = {one: model.split_size(*one).tokens for one in set(scored)}
+        labelling = _teacher_tokens(model) if evaluations is None else 0
         return cls(
             name,
             model,
             training=model.workload if evaluations is None else None,
             tuning=[_fine_tuning(model, one) for one in names if one in model.tuning],
             reads=evaluations is None or bool(read),
-            scored_tokens=sum(map(tokens.__getitem__, scored)),
+            scored_tokens=sum(map(tokens.__getitem__, scored)) + labelling,
         )
 
     @classmethod
@@ -93,6 +94,10 @@ class Demand:
         estimate = MemoryEstimate({})
         if self.reads:
             estimate |= evaluation_memory(encoder, precision, runtime.parallel, device)
+        if self.training and self.model.teacher:
+            teacher = self.model.read_encoder(self.model.teacher)
+            labelling = evaluation_memory(teacher, precision, runtime.parallel, device)
+            estimate |= MemoryEstimate({"teacher": labelling.phases["evaluation"]})
         largest = max(self.tuning, key=lambda one: one.pass_tokens, default=None)
         if workload := self.training or largest:
             parallel = runtime.parallel if self.training else Parallel()
@@ -134,6 +139,15 @@ class Demand:
             scoring_seconds=self.rough_seconds(0, scored, on_gpu),
             is_unread=bool(work and work.settings.steps is None and model.stage is None),
         )
+
+
+def _teacher_tokens(model: PlannedModel) -> int:
+    """What a stage's teacher reads, as the tokens that would take its own model as long."""
+    if not (model.recipe and (settings := model.recipe.distillation())):
+        return 0
+    tokens = sum(model.split_size(task, "unlabelled").tokens for task in model.recipe.trained_on)
+    larger = model.read_encoder(model.teacher).body / model.encoder.body if model.teacher else 1
+    return round(tokens * settings.asked_per_row * larger)
 
 
 def _fine_tuning(model: PlannedModel, evaluation: str) -> Workload:

@@ -3,15 +3,14 @@
 import logging
 import pkgutil
 import statistics
-import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from metalearn.config.settings import Runtime
 from metalearn.engine.signals import StopRequest
-from metalearn.errors import Interrupted, UserError
+from metalearn.errors import UserError
 from metalearn.evaluation.records import EvaluationFolder, Predictions, json_lines
 from metalearn.evaluation.request import TaskRequest
 from metalearn.files import remove, write_text
@@ -22,7 +21,7 @@ from metalearn.records import Record
 from metalearn.runs.bases import borrow
 from metalearn.runs.folders import StageFolder, StageResult, finished_evaluations, model_digest
 from metalearn.runs.inputs import ModelInput
-from metalearn.runs.locks import Lock
+from metalearn.runs.locks import holding
 from metalearn.training.stage import Stage
 from metalearn.user_code import code_digest
 lazy from metalearn.engine.checkpoints import Progress
@@ -32,6 +31,7 @@ lazy from metalearn.evaluation.subject import Subject
 lazy from metalearn.runs.migration import upgrade_checkpoints
 lazy from metalearn.runs.model_card import write_model_card
 lazy from metalearn.runs.remedies import Room, evaluation_remedies, training_remedies
+lazy from metalearn.runs.teaching import with_teacher_labels
 lazy from metalearn.training.train import train
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ def execute(
     """
     folder = StageFolder(runtime.out, work.model)
     if work.stage:
-        with _sole_runner(folder, world, stop):
+        with holding(folder.lock, folder.name, world, stop):
             if not world.on_leader(
                 lambda: folder.is_current if work.only_if_outdated else folder.has_model
             ):
@@ -163,6 +163,11 @@ def _build(work: Work, stage: Stage, runtime: Runtime, world: World, stop: StopR
     world.on_leader(lambda: _begin(folder, stage, work, parent_digest))
     if world.leads and stage.recipe.method_settings().lora:
         borrow(start, runtime.out)
+    if stage.teacher:
+        teacher = stage.teacher.folder or start
+        reads = [_own_request(stage, task) for task in stage.unlabelled_tasks]
+        with _memory_of_evaluations("the teacher", teacher, reads, runtime, world):
+            stage = with_teacher_labels(stage, start, runtime, world, stop)
     with memory_of_training(stage, runtime, world):
         progress = train(stage, start, folder.partial, runtime, world, stop)
     if check_start() != parent_digest:  # the export has read the starting model again
@@ -179,8 +184,7 @@ def _build(work: Work, stage: Stage, runtime: Runtime, world: World, stop: StopR
             with _memory_of_evaluations(stage.name, model, asked, runtime, world):
                 evaluate(subject, asked, interruptible=False)
         if task in stage.recipe.chosen_on:
-            precision, lengths = stage.recipe.precision, stage.recipe.lengths()
-            own = TaskRequest(data=stage.data[task], precision=precision, lengths=lengths)
+            own = _own_request(stage, task)
             with _memory_of_evaluations(stage.name, model, [own], runtime, world):
                 on_dev[task] = subject.predictions(own, "dev")
     if world.leads:
@@ -197,23 +201,9 @@ def _build(work: Work, stage: Stage, runtime: Runtime, world: World, stop: StopR
         folder.publish()
 
 
-@contextmanager
-def _sole_runner(folder: StageFolder, world: World, stop: StopRequest) -> Iterator[None]:
-    """Hold the stage's lock, after waiting for any other job that has it."""
-    lock, announced = Lock(folder.lock), False
-    try:
-        while True:
-            if world.any(bool(stop)):
-                raise Interrupted(f"stopped before {folder.name} began")
-            if world.on_leader(lock.try_to_take):
-                break
-            if not announced:
-                log.info("%s: waiting for another job that is running it", folder.name)
-                announced = True
-            time.sleep(1)
-        yield
-    finally:
-        lock.release()
+def _own_request(stage: Stage, task: str) -> TaskRequest:
+    recipe = stage.recipe
+    return TaskRequest(data=stage.data[task], precision=recipe.precision, lengths=recipe.lengths())
 
 
 def _write_predictions(

@@ -43,7 +43,7 @@ def trains_on_the_like_of(recipe: Recipe, target: Task) -> bool:
         language = base_language(task.language)
         if language and (task.kind, language) == (target.kind, base_language(target.language)):
             return True
-        if any(source in target.train for source in task.train):
+        if any(one in target.train + target.unlabelled for one in task.train + task.unlabelled):
             return True
     return False
 

@@ -44,6 +44,8 @@ class StageResult(StoredRecord):
     # The rest depends on what an experiment scores the stage on. See `scored_by`.
     target: str | None = None
     zero_shot: bool = False
+    saw: str = ""
+    """What it saw of the target, in words."""
     kind: str
     language: str | None = None
     metric: str
@@ -67,14 +69,21 @@ class StageResult(StoredRecord):
         skipped = {
             name: reasons
             for name, reasons in self.skipped.items()
-            if name.endswith(".train") or name.removesuffix(".dev") in self.chosen_on
+            if name.endswith((".train", ".unlabelled"))
+            or name.removesuffix(".dev") in self.chosen_on
         }
-        changes: dict[str, Any] = {"target": target, "zero_shot": False, "language": None}
+        changes: dict[str, Any] = {
+            "target": target,
+            "zero_shot": False,
+            "saw": "",
+            "language": None,
+        }
         for one in evaluations:
             scores[one.task] = one.scores
             skipped |= {f"{one.task}.{split}": reasons for split, reasons in one.skipped.items()}
             if one.task == target:
                 changes |= one.model_dump(include={"zero_shot", "kind", "language", "metric"})
+                changes["saw"] = one.saw
         overlap = {
             one.task: one.test_rows_in_training for one in evaluations if one.test_rows_in_training
         }

@@ -2,12 +2,16 @@
 
 import functools
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+
+import numpy as np
 
 from metalearn.data.holdout import rows_also_in
 from metalearn.data.languages import base_language
 from metalearn.data.store import TokenStore
+from metalearn.evaluation.records import Exposure
 from metalearn.model.description import SeenTask
 from metalearn.paths import exists
 from metalearn.tasks.prepared import TaskData, open_store
@@ -30,24 +34,39 @@ class Leaks:
             self._warn(f"{count:,} of {task.name}'s test rows are also in the training data")
         return count
 
-    def is_zero_shot(self, task: TaskData, history: Sequence[SeenTask]) -> bool:
-        """Whether the model was trained neither on a like task in this language nor on its rows."""
-        if any(_alike(seen, task) for seen in history):
-            return False
-        zero_shot = True
-        for split in task.splits.values():
-            for seen in (seen for seen in history if seen.store):
-                count, smaller = self._shared(split.store, seen.store)
-                if count > _SHARED_BY_ACCIDENT * smaller:
-                    zero_shot = False
-                if count:
-                    verdict = "" if zero_shot else ", so its scores are not reported as zero-shot"
-                    self._warn(f"{seen.name} holds {count:,} rows of {task.name}{verdict}")
-        return zero_shot
+    def exposure(self, task: TaskData, history: Sequence[SeenTask]) -> Exposure:
+        """What a model saw of the task: of like tasks in its language, and of any with its rows."""
+        seen = [one for one in history if _alike(one, task) or self._has_rows_of(one, task)]
+        unlabelled, by_task = any(one.unlabelled for one in seen), Counter[str]()
+        for one in (one for one in seen if not one.unlabelled):
+            if (rows := _rows_seen(one)) is None:
+                return Exposure(labelled_rows=None, unlabelled=unlabelled)
+            by_task[one.name] = max(by_task[one.name], rows)  # the larger draw holds the smaller
+        return Exposure(labelled_rows=by_task.total(), unlabelled=unlabelled)
+
+    def _has_rows_of(self, seen: SeenTask, task: TaskData) -> bool:
+        found = False
+        for split in task.splits.values() if seen.store else ():
+            count, smaller = self._shared(split.store, seen.store)
+            found |= count > _SHARED_BY_ACCIDENT * smaller
+            if count and seen.name != task.name:
+                verdict = ", so its scores are not reported as zero-shot" if found else ""
+                self._warn(f"{seen.name} holds {count:,} rows of {task.name}{verdict}")
+        return found
+
+
+def _rows_seen(seen: SeenTask) -> int | None:
+    """How many of a task's labelled rows were trained on. None for all of them."""
+    if seen.most_rows and seen.store and exists(seen.store):
+        in_all = len(np.unique(open_store(seen.store).rows))
+        return seen.most_rows if seen.most_rows < in_all else None
+    return seen.most_rows
 
 
 def _alike(seen: SeenTask, task: TaskData) -> bool:
     """Two tasks of the kind `classification` are alike only if they have the same labels."""
+    if seen.name == task.name and (seen.unlabelled or (seen.most_rows and not seen.store)):
+        return True  # no store would show that these rows were the task's
     if seen.language is None or base_language(seen.language) != base_language(task.language):
         return False
     same_labels = bool(seen.head.labels) and seen.head.name == task.kind.head_name

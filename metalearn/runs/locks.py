@@ -9,13 +9,17 @@ import fcntl
 import logging
 import os
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from filelock import SoftFileLease, Timeout
 
+from metalearn.engine.signals import StopRequest
+from metalearn.errors import Interrupted
 from metalearn.paths import exists
+lazy from metalearn.engine.world import World
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +55,25 @@ class Lock:
         if loss.reason == "owner-changed":
             log.error("Another job took over %s while this one stood still", self._path.name)
             os._exit(1)  # at once, because both would write to one folder
+
+
+@contextmanager
+def holding(path: Path, name: str, world: World, stop: StopRequest) -> Iterator[None]:
+    """Hold a lock for all of a job's ranks, after waiting for any other job that has it."""
+    lock, announced = Lock(path), False
+    try:
+        while True:
+            if world.any(bool(stop)):
+                raise Interrupted(f"stopped before {name} began")
+            if world.on_leader(lock.try_to_take):
+                break
+            if not announced:
+                log.info("%s: waiting for another job that is running it", name)
+                announced = True
+            time.sleep(1)
+        yield
+    finally:
+        lock.release()
 
 
 def launch_lease(out: Path) -> SoftFileLease:

@@ -9,7 +9,7 @@ from pydantic import Field
 from metalearn.config.cells import cell_name
 from metalearn.config.grid_settings import KeepModels, Quoted, QuotedByType
 from metalearn.errors import UserError
-from metalearn.evaluation.records import Evaluation
+from metalearn.evaluation.records import Evaluation, Exposure
 from metalearn.files import read_versioned
 from metalearn.paths import exists, matching
 from metalearn.records import Record, StoredRecord
@@ -19,7 +19,13 @@ from metalearn.runs.job_tree import EvaluationBatch, JobTree
 lazy from metalearn.runs.migration import migrate
 lazy from metalearn.runs.retention import promised_models
 
-ENDINGS = ("zero-shot", "non-episodic fine-tune", "episodic fine-tune", "target in training")
+ENDINGS = (
+    "zero-shot",
+    "non-episodic fine-tune",
+    "episodic fine-tune",
+    "target in training",
+    "distilled",
+)
 _CELLS_NAMED = 5
 
 
@@ -42,6 +48,18 @@ class CellFacts(Record):
     kind: str | None = None
     language: str | None = None
     zero_shot: bool = False
+    only_unlabelled: bool = False
+    """Whether it has seen the target's text, and none of its labels."""
+
+    @property
+    def saw_labels(self) -> bool:
+        return not (self.zero_shot or self.only_unlabelled)
+
+    def with_exposure(self, to_target: Exposure) -> Self:
+        only_unlabelled = to_target.unlabelled and to_target.labelled_rows == 0
+        return self.model_copy(
+            update={"zero_shot": to_target.is_nothing, "only_unlabelled": only_unlabelled}
+        )
 
 
 class CellRecord(Record):
@@ -82,9 +100,12 @@ class CellRecord(Record):
     @property
     def ending(self) -> str:
         """How its experiments end, which is its column in the paper's tables."""
-        zero_shot, non_episodic, episodic, joined = ENDINGS
+        zero_shot, non_episodic, episodic, joined, distilled = ENDINGS
         if self.facts.zero_shot:  # a second stage may train on other tasks too
             return zero_shot
+        last_method = self.facts.method if self.facts.finetune == "none" else self.facts.finetune
+        if last_method == "distill":
+            return distilled
         if self.facts.finetune == "none":
             return joined if self.facts.target else zero_shot
         return non_episodic if self.facts.finetune == "supervised" else episodic
@@ -145,7 +166,7 @@ class Manifest(StoredRecord):
     at_once: int = 1
     """The most jobs that the last launch runs at a time."""
     starting_models: list[Path] = []
-    """The folders that its cells have as `model`."""
+    """The folders that its cells have as `model` or `teacher`."""
     inputs: dict[str, Input] = {}
     keep_models: KeepModels = "all"
     wandb: dict[str, Any]

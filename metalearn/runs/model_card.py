@@ -8,6 +8,7 @@ from huggingface_hub import ModelCardData
 from metalearn.data.languages import base_language
 from metalearn.files import write_text
 from metalearn.formats import markdown_table, markdown_text, metrics_text
+from metalearn.methods.distill import TAUGHT
 from metalearn.model.adapter_folder import BASE_FILE, Base
 from metalearn.model.pretrained import read_description
 from metalearn.runs.folders import StageResult
@@ -47,7 +48,15 @@ def write_model_card(folder: Path, stage: Stage, result: StageResult) -> None:
         [seen.name, seen.kind, seen.language or "", "in an earlier stage", ""]
         for seen in stage.earlier.history
     ]
-    data += [_data_row(stage, task) for task in stage.data.values()]
+    data += [
+        [seen.name, seen.kind, seen.language or "", "through a teacher", ""]
+        for seen in description.teachers_history
+    ]
+    data += [
+        _data_row(stage, task, split)
+        for task in stage.data.values()
+        for split in task.training_splits
+    ]
     settings = [
         [key, str(value)] for key, value in stage.identity["settings"].items() if value is not None
     ]
@@ -79,10 +88,11 @@ def write_model_card(folder: Path, stage: Stage, result: StageResult) -> None:
     write_text(folder / "README.md", "\n\n".join(part.rstrip() for part in parts) + "\n")
 
 
-def _data_row(stage: Stage, task: TaskData) -> list[str]:
-    rows = len(np.unique(stage.store(task, "train").rows))
+def _data_row(stage: Stage, task: TaskData, split: str) -> list[str]:
+    name = task.name if split == "train" else task.name + TAUGHT
+    rows = len(np.unique(stage.training_stores()[name].rows))
     sources = [
         source.hub or Path(file.source).name
-        for source, file in zip(task.task.train, task.splits["train"].files, strict=True)
+        for source, file in zip(getattr(task.task, split), task.splits[split].files, strict=True)
     ]
-    return [task.name, task.task.kind, task.language or "", f"{rows:,}", ", ".join(sources)]
+    return [name, task.task.kind, task.language or "", f"{rows:,}", ", ".join(sources)]

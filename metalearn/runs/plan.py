@@ -9,7 +9,7 @@ from typing import Any
 from metalearn.config.settings import Evaluate, Experiment, ModelSettings, Runtime, Task
 from metalearn.errors import NotOnDisk, UserError
 from metalearn.evaluation.adapt import adaptation
-from metalearn.evaluation.records import Evaluation
+from metalearn.evaluation.records import Evaluation, Exposure
 from metalearn.evaluation.request import TaskRequest, asked_evaluations, narrowed, own_head
 from metalearn.files import digest
 from metalearn.methods import method_class
@@ -64,6 +64,11 @@ class PlannedModel:
     def encoder(self) -> Encoder:
         folder = self.folder
         return self.read_encoder(folder) if folder else Encoder.assumed(self.settings.model)
+
+    @property
+    def teacher(self) -> Path | None:
+        """The folder of its teacher, if that is another model."""
+        return self.stage.teacher.folder if self.stage and self.stage.teacher else None
 
     @functools.cached_property
     def workload(self) -> Workload:
@@ -193,13 +198,13 @@ class Plan:
                 model.saving.update(tuned if section.save_models else ())
             if request:
                 model.requests.append(request)
-                zero_shot[request.data.name] = request.zero_shot
+                exposures[request.data.name] = request.exposure
                 if found:
                     inputs.extend(preparer.task_inputs(task, request.data))
             return list(found)
 
         scored: dict[str, list[str]] = {}
-        zero_shot: dict[str, bool] = {}
+        exposures: dict[str, Exposure] = {}
         inputs: list[Input] = []
         start = attempt(preparer.pretrained, experiment.model)
         steps: Sequence[ModelSettings] = chain or [experiment]
@@ -225,8 +230,8 @@ class Plan:
             for name, names in evaluations.items():
                 self.wanted.setdefault(name, set()).update(names)
         facts = recipe_facts(chain[-1]) if chain else _untrained_facts(experiment, origin)
-        if experiment.target in zero_shot:
-            facts = facts.model_copy(update={"zero_shot": zero_shot[experiment.target]})
+        if experiment.target in exposures:
+            facts = facts.with_exposure(exposures[experiment.target])
         self.inputs |= (keyed := by_key(inputs))
         return PlannedExperiment(evaluations, scored, facts, list(keyed))
 
@@ -242,7 +247,9 @@ class Plan:
             parents={model.name: model.parent for model in models if model.recipe},
             evaluations={name: one for model in models for name, one in model.evaluations.items()},
             wanted={model.name: list(model.evaluations) for model in models},
-            starting_models=sorted({model.folder.resolve() for model in models if model.folder}),
+            starting_models=sorted(
+                {path.resolve() for one in models for path in (one.folder, one.teacher) if path}
+            ),
             inputs=self.inputs,
             wandb=runtime.wandb.model_dump(),
             **shown,

@@ -1,42 +1,33 @@
-"""Fetching, tokenising and checking what a stage or evaluation needs, before any rank starts."""
+"""Fetching, tokenising and checking what an evaluation needs, before any rank starts."""
 
 import functools
-import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 
 from metalearn.config.settings import Evaluate, ModelSettings, Runtime, Task
 from metalearn.data.sources import fetch
 from metalearn.data.store import TokenStore
-from metalearn.errors import NotPrepared, Unavailable, UserError
+from metalearn.errors import UserError
 from metalearn.evaluation.adapt import adaptation
 from metalearn.evaluation.records import Evaluation
 from metalearn.evaluation.request import SCORED_SPLITS, TaskRequest, evaluation_name
 from metalearn.evaluation.support import SupportDraws
-from metalearn.files import digest
 from metalearn.methods import method_class
-from metalearn.model.description import ModelDescription
-from metalearn.model.labels import with_labels
-from metalearn.model.pretrained import Pretrained, base_of, find_model
-from metalearn.paths import exists, is_dir
+from metalearn.model.description import ModelDescription, SeenTask
+from metalearn.model.pretrained import Pretrained
+from metalearn.paths import exists
 from metalearn.runs import model_checks
-from metalearn.runs.checks import check_dev_is_unseen, check_layers, check_sizes
 from metalearn.runs.folders import UNTRAINED, StageFolder, finished_evaluations
-from metalearn.runs.inputs import DataInputs, Input, ModelInput, code_inputs
+from metalearn.runs.inputs import Input, ModelInput, code_inputs
 from metalearn.runs.leaks import Leaks
-from metalearn.runs.migration import released_name
+from metalearn.runs.prepare_stage import StagePreparer, code_identity, describe_start, helper_name
+from metalearn.runs.teachers import teacher_name
 from metalearn.tasks.prepared import TaskData, open_store
-from metalearn.tasks.tokenising import TaskTokeniser
-from metalearn.training.few_shot import stage_task
-from metalearn.training.recipe import Recipe, check_kinds
-from metalearn.training.stage import HelperModel, Stage, stage_identity, stage_name
-from metalearn.user_code import code_digest
-
-log = logging.getLogger(__name__)
+from metalearn.training.recipe import Recipe
+from metalearn.training.stage import Stage
 
 
 @dataclass(frozen=True)
@@ -54,76 +45,44 @@ class PreparedModel:
     """All that it is made from, in any stage of its chain."""
 
 
-class Preparer:
-    """Prepares each model, task and stage once, however many experiments share it."""
+class Preparer(StagePreparer):
+    """Prepares models and their evaluations, besides the stages that make them."""
 
     def __init__(self, runtime: Runtime, look_only: bool = False) -> None:
-        """With `look_only`, what would be downloaded or tokenised raises NotPrepared instead."""
-        self._runtime, self._look_only = runtime, look_only
-        self._tokeniser, self._leaks = TaskTokeniser(runtime, look_only), Leaks()
-        self._stages: dict[str, Stage] = {}
-        self._dev_checked: set[str] = set()
-        self._unavailable: dict[str, Unavailable] = {}
-        self._warn = functools.cache(log.warning)
+        super().__init__(runtime, look_only)
+        self._leaks = Leaks()
         self._first_with_head: dict[str, str] = {}
-        self._data_inputs = DataInputs(runtime, look_only)
-        self.pretrained = functools.cache(self._find_model)
-        self._with_labels = functools.cache(
-            lambda name, *labels: with_labels(name, self.pretrained(name), labels)
-        )
-
-    def _find_model(self, name: str) -> Pretrained:
-        with self._fetching(name):
-            try:
-                model = find_model(name, self._runtime.cache, download=not self._look_only)
-            except UserError as error:
-                if isinstance(error, Unavailable) or is_dir(Path(name)):
-                    raise
-                raise Unavailable(error) from None  # the hub has no such model, or no safe weights
-        return replace(model, folder=model.folder.resolve())  # a link may move before a job starts
-
-    @contextmanager
-    def _fetching(self, *what: object) -> Iterator[None]:
-        """Try a download once, and not again for each of the cells that need it."""
-        if (key := repr(what)) in self._unavailable:
-            raise self._unavailable[key].with_traceback(None)
-        try:
-            yield
-        except Unavailable as error:
-            if not self._look_only:  # what that lacks, another preparer may yet fetch
-                self._unavailable[key] = error
-            raise
-
-    def _starting_model(self, settings: ModelSettings) -> Pretrained:
-        return self._with_labels(settings.model, *settings.labels or ())
-
-    def stage(self, recipe: Recipe) -> Stage:
-        if (key := recipe.key) not in self._stages:
-            stage = self._prepared(recipe)
-            self._check_model(stage)
-            self._stages[key] = stage
-        return self._stages[key]
 
     def model(self, settings: ModelSettings) -> PreparedModel:
         """The model that a recipe trains or, given plain settings, their `model` as it is."""
         pretrained = self._starting_model(settings)
-        start = _describe_start(settings.model, pretrained)
-        stores = [seen.store for seen in start.history if seen.store and exists(seen.store)]
-        rows = list(map(open_store, stores))
+        start = describe_start(settings.model, pretrained)
+        rows = _rows_of(start.learned_from)
         inputs: list[Input] = [ModelInput.of(settings.model, self.pretrained(settings.model))]
         folders = [ModelInput.of(str(pretrained.folder), pretrained)]
         if not isinstance(settings, Recipe):
             return PreparedModel(settings, pretrained, start, None, rows, folders, inputs)
         stages = list(map(self.stage, settings.chain))
-        rows += [stage.store(task, "train") for stage in stages for task in stage.data.values()]
         for recipe, stage in zip(settings.chain, stages, strict=True):
+            rows += self._training_rows(stage)
             inputs += self._stage_inputs(recipe, stage)
         if stage.parent:
             folders = []
         if stage.helper:
-            helper = self.pretrained(_helper_name(settings, stage.helper.setting))
+            helper = self.pretrained(helper_name(settings, stage.helper.setting))
             folders.append(ModelInput.of(str(helper.folder), helper))
         return PreparedModel(settings, pretrained, stage.describe(), stage, rows, folders, inputs)
+
+    def _training_rows(self, stage: Stage) -> list[TokenStore]:
+        """All that the stage and its teacher are trained on, as far as that is known yet."""
+        rows = list(stage.training_stores().values())
+        if stage.teacher:
+            rows += [stage.data[name].store("unlabelled") for name in stage.unlabelled_tasks]
+            rows += _rows_of(stage.teacher.history)
+            if (folder := StageFolder(self._runtime.out, stage.name)).done:
+                made = folder.stage().taught.values()  # they include the pairs that it made
+                rows += map(open_store, filter(exists, made))
+        return rows
 
     def task_inputs(self, task: Task, data: TaskData) -> list[Input]:
         return self._data_inputs.of(task, data)
@@ -132,8 +91,8 @@ class Preparer:
         inputs = code_inputs([method_class(recipe.method)])
         for name, data in stage.data.items():
             inputs += self.task_inputs(recipe.tasks[name], data)
-        if stage.helper:
-            name = _helper_name(recipe, stage.helper.setting)
+        helper = helper_name(recipe, stage.helper.setting) if stage.helper else None
+        for name in filter(None, [helper, teacher_name(recipe.distillation(), self._runtime.out)]):
             inputs.append(ModelInput.of(name, self.pretrained(name)))
         return inputs
 
@@ -177,7 +136,7 @@ class Preparer:
         all_rows = self._with_training_rows(data, task, model)
         by_name = {}
         for one in evaluations:
-            own_settings = settings.get(one.adapt, {}) | _code_identity([type(data.kind)])
+            own_settings = settings.get(one.adapt, {}) | code_identity([type(data.kind)])
             by_name[evaluation_name(one, data, common.precision, own_settings, dev_rows)] = one
         if not self._look_only and by_name.keys() - self._finished_evaluations(model):
             model_checks.try_evaluating(common, model.pretrained, data.kind)
@@ -187,16 +146,9 @@ class Preparer:
             lengths=common.lengths(),
             evaluations=by_name,
             settings=settings,
-            zero_shot=self._leaks.is_zero_shot(all_rows, model.description.history),
+            exposure=self._leaks.exposure(all_rows, model.description.learned_from),
             test_rows_in_training=self._leaks.test_rows_in_training(data, model.training_rows),
         )
-
-    def _check_model(self, stage: Stage) -> None:
-        if not StageFolder(self._runtime.out, stage.name).done:
-            model = self._starting_model(stage.recipe)
-            model_checks.check_labels_to_train(stage, model)
-            if not self._look_only:
-                model_checks.try_training(stage, model)
 
     def _finished_evaluations(self, model: PreparedModel) -> set[str]:
         name = model.stage.name if model.stage else UNTRAINED + model.pretrained.digest
@@ -245,110 +197,12 @@ class Preparer:
                 )
         return data
 
-    def _prepared(self, recipe: Recipe) -> Stage:
-        model = self._starting_model(recipe)
-        parent = self.stage(recipe.parent) if recipe.parent else None
-        check_layers(recipe, model)
-        whole = {}
-        for name in recipe.trained_on:
-            splits = ("train", "dev") if name in recipe.chosen_on else ("train",)
-            whole[name] = self._task(recipe, name, splits, model)
-        tests = self._tests_with_passages(recipe, model) if _has_passages(whole) else []
-        data = {name: task.without_passages_of(tests) for name, task in whole.items()}
-        check_kinds(recipe, {name: task.kind for name, task in data.items()})
-        target, helper = self._target(recipe, model), self._helper(recipe)
-        start = parent.name if parent else model.digest
-        settings = recipe.method_settings().identity()
-        identity = stage_identity(recipe, settings, start, data, target, helper)
-        kinds = [type(task.kind) for task in data.values()]
-        identity |= _code_identity([method_class(recipe.method), *kinds])
-        stage = Stage(
-            name=stage_name(identity),
-            recipe=recipe.for_storing(self._runtime),
-            parent=parent.name if parent else None,
-            pretrained=model.folder,
-            identity=identity,
-            data=data,
-            earlier=parent.describe() if parent else _describe_start(recipe.model, model),
-            helper=helper,
-            target_data=target,
-        )
-        check_sizes(stage, self._warn)
-        self._check_dev(stage, recipe)
-        earlier_name = released_name(self._runtime.out, stage, tests)
-        return stage.model_copy(update={"name": earlier_name}) if earlier_name else stage
 
-    def _check_dev(self, stage: Stage, recipe: Recipe) -> None:
-        chain = [*map(self.stage, recipe.chain[:-1]), stage]
-        # A grid's many stages share a few sets of files, and these may have a million rows.
-        data = [task.identity() for one in chain for task in one.data.values()]
-        key = digest([recipe.chosen_on, data])
-        if key not in self._dev_checked:
-            check_dev_is_unseen(chain, self._warn)
-            self._dev_checked.add(key)
-
-    def _task(
-        self, recipe: Recipe, name: str, splits: Sequence[str], model: Pretrained
-    ) -> TaskData:
-        with self._fetching(recipe.tasks[name], splits):
-            self._data_inputs.refresh(recipe.tasks[name], splits)
-            return stage_task(self._tokeniser, recipe, name, splits, model)
-
-    def _target(self, recipe: Recipe, model: Pretrained) -> TaskData | None:
-        if recipe.target is None:
-            return None
-        try:
-            return self._task(recipe, recipe.target, SCORED_SPLITS, model)
-        except NotPrepared:  # a dry run can name the stage without it
-            return TaskData(name=recipe.target, task=recipe.tasks[recipe.target], splits={})
-
-    def _tests_with_passages(self, recipe: Recipe, model: Pretrained) -> list[TaskData]:
-        tests = []
-        for name in sorted({*recipe.scored_on, *recipe.evaluated_on}):
-            with suppress(NotPrepared):  # a dry run ignores test sets that are not prepared
-                tests.append(self._task(recipe, name, ("test",), model))
-        return [test for test in tests if test.splits and _has_passages({test.name: test})]
-
-    def _helper(self, recipe: Recipe) -> HelperModel | None:
-        if (source := recipe.task_source()) is None:
-            return None
-        model = self.pretrained(_helper_name(recipe, source.setting))
-        data = {
-            name: self._task(recipe, name, ("train",), model) for name in recipe.settings["tasks"]
-        }
-        return HelperModel(
-            setting=source.setting, folder=model.folder, digest=model.digest, data=data
-        )
+def _rows_of(history: Sequence[SeenTask]) -> list[TokenStore]:
+    """Those of a model's training rows that are still in the cache."""
+    return [open_store(seen.store) for seen in history if seen.store and exists(seen.store)]
 
 
 def _by_names(data: TaskData, model: PreparedModel) -> bool:
     """Whether the task is predicted from its labels' names at 0 shots."""
     return data.kind.has_telling_names and not data.kind.choose_head(model.description.heads)
-
-
-def _describe_start(name: str, model: Pretrained) -> ModelDescription:
-    """Describe a starting model, with its training data if it is still in its stage's folder."""
-    place, (base, revision) = model.folder.resolve(), base_of(name, model)
-    description = model.description.model_copy(
-        update={"base_model": base, "base_revision": revision}
-    )
-    folder = StageFolder(place.parent.parent, place.parent.name)
-    if place == folder.model and folder.done and exists(folder.path / "stage.json"):
-        known = folder.stage().describe()
-        return known.model_copy(update={"heads": description.heads})
-    return description
-
-
-def _code_identity(classes: Sequence[type]) -> dict[str, list[str]]:
-    """What registered classes add to a name. Built-in ones add nothing."""
-    digests = list(filter(None, map(code_digest, classes)))
-    return {"code": digests} if digests else {}
-
-
-def _helper_name(recipe: Recipe, setting: str) -> str:
-    return str(recipe.settings[setting]["model"] or recipe.model)
-
-
-def _has_passages(tasks: dict[str, TaskData]) -> bool:
-    splits = (split for task in tasks.values() for split in task.splits.values())
-    return any(open_store(split.store).passages is not None for split in splits)

@@ -76,6 +76,12 @@ class CellResult:
         return self.seeds == len(self.cell.models)
 
     @property
+    def saw(self) -> str:
+        """What its figures saw of the target, in words. Empty until it has one."""
+        on_target = (model.on_task(self.cell.facts.target) for model in self.models)
+        return next((one.saw for one in on_target if one), "")
+
+    @property
     def figures(self) -> dict[str, Any]:
         return {
             "seeds_done": self.seeds,
@@ -87,6 +93,7 @@ class CellResult:
             "published": self.cell.published,
             "published_in": self.cell.citation,
             "dev_sd": self.dev and self.dev.sd,
+            "saw": self.saw,
         }
 
 
@@ -155,7 +162,7 @@ def evaluation_rows(results: Sequence[CellResult]) -> list[dict[str, Any]]:
             for one in model.evaluations:
                 about = {"cell": result.cell.name, "model": model.name}
                 fields = {"task", "language", "shots", "adapt", "draw", "zero_shot", "metric"}
-                about |= one.model_dump(include=fields)
+                about |= one.model_dump(include=fields) | {"saw": one.saw}
                 for split, scores in one.scores.items():
                     figures = {name: x for name, x in scores.items() if not isinstance(x, dict)}
                     row = about | {"split": split, "score": one.figure(split), **figures}

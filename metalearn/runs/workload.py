@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from metalearn.config.settings import ModelSettings, StageSettings, Task
 from metalearn.methods import method_class, varied
+from metalearn.methods.distill import labelled_repeats
 from metalearn.methods.episodic import EpisodicSettings
 from metalearn.methods.maml import MamlSettings
 from metalearn.methods.protonet import ProtoNetSettings
@@ -41,6 +42,9 @@ class SplitSize:
         if rows >= self.rows:
             return self
         return replace(self, rows=rows, tokens=self.tokens * rows // self.rows)
+
+    def times(self, factor: float) -> SplitSize:
+        return replace(self, rows=math.ceil(self.rows * factor), tokens=round(self.tokens * factor))
 
     @classmethod
     def of(cls, data: TaskData, split: str) -> SplitSize:
@@ -104,20 +108,19 @@ class Workload:
     @classmethod
     def of_stage(cls, stage: Stage) -> Workload:
         recipe = stage.recipe
-        splits = {name: SplitSize.of(stage.data[name], "train") for name in recipe.trained_on}
+        sizes = _training_sizes(recipe, lambda name, split: SplitSize.of(stage.data[name], split))
         stores = tuple(one.store for task in stage.data.values() for one in task.splits.values())
         # Two more rows: the padding token's, and the one that stands in for all the others.
         used = None if method_class(recipe.method).reads_texts else _tokens_used(stores) + 2
-        return cls.of(recipe.method_settings(), _with_few_shots(splits, recipe), used)
+        return cls.of(recipe.method_settings(), sizes, used)
 
     @classmethod
     def of_recipe(cls, recipe: Recipe) -> Workload:
         """A guess, for a stage whose data has not been read."""
-        splits = {
-            name: SplitSize.guessed(recipe.tasks[name], "train", recipe)
-            for name in recipe.trained_on
-        }
-        return cls.of(recipe.method_settings(), _with_few_shots(splits, recipe))
+        sizes = _training_sizes(
+            recipe, lambda name, split: SplitSize.guessed(recipe.tasks[name], split, recipe)
+        )
+        return cls.of(recipe.method_settings(), sizes)
 
 
 def _batches(settings: StageSettings, splits: Sequence[SplitSize]) -> tuple[int, float, int]:
@@ -144,13 +147,24 @@ def _batches(settings: StageSettings, splits: Sequence[SplitSize]) -> tuple[int,
     return 1, tasks * usual, tasks * most
 
 
-def _with_few_shots(splits: Mapping[str, SplitSize], recipe: Recipe) -> list[SplitSize]:
-    sizes = dict(splits)
+def _training_sizes(recipe: Recipe, size_of: Callable[[str, str], SplitSize]) -> list[SplitSize]:
+    """What an epoch takes of each split. For unlabelled rows it is an estimate."""
+    sizes = {name: size_of(name, "train") for name in recipe.trained_on if recipe.tasks[name].train}
     if task := recipe.few_shot_task:
         sizes[task] = sizes[task].at_most(
             recipe.settings["examples_per_class"] * sizes[task].classes
         )
-    return list(sizes.values())
+    if not (settings := recipe.distillation()):
+        return list(sizes.values())
+    taught = []
+    for name in (name for name in recipe.trained_on if recipe.tasks[name].unlabelled):
+        share = settings.asked_per_row * settings.kept_share(task_kind(recipe.tasks[name].kind))
+        if recipe.tasks[name].swap_facts:
+            share *= 2  # about a third of the rows are entailments, and each gives three pairs
+        taught.append(size_of(name, "unlabelled").times(share))
+    rows = [sum(size.rows for size in some) for some in (sizes.values(), taught)]
+    repeats = labelled_repeats(rows[0], rows[1], settings.labelled_share)
+    return [*(size.times(repeats) for size in sizes.values()), *taught]
 
 
 # A store in the cache is named by its content, so these never go stale.

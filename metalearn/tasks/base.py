@@ -40,6 +40,8 @@ class TaskKind(ABC):
     length_setting = "max_length"
     has_passages = False
     """Whether a source can take a range of its file's passages."""
+    needs_pairs = False
+    """Whether it classifies pairs only, so that single texts have to be paired first."""
     metric: str
     """The score that models are chosen by. Higher is better."""
 
@@ -77,9 +79,27 @@ class TaskKind(ABC):
     def judge(self, prediction: Any, gold: Any, language: str | None) -> dict[str, float]:
         """Each metric for one example, from 0 to 1. A prediction of None is missing, and wrong."""
 
+    def as_gold(self, record: dict[str, Any]) -> Any:
+        """A teacher's prediction as an example's `gold`. Without this, `distill` refuses the kind.
+
+        `record` is from `decode`, and must have a `confidence` or `probabilities`.
+        """
+        raise NotImplementedError
+
+    @property
+    def takes_soft_labels(self) -> bool:
+        """Whether `losses` also takes each label's probability as a target."""
+        return False
+
     def metric_version(self, language: str | None) -> int:
         """Raise it whenever the same predictions would get other scores in this language."""
         return 1
+
+    def read_unlabelled(
+        self, path: Path, options: ReadOptions, language: str | None
+    ) -> Iterator[Example]:
+        """Every row of a file in a task's `unlabelled` split."""
+        return self.read(path, options, language, with_gold=False)
 
     def for_training(self, example: Example) -> Example:
         """An example as a training split holds it: without what serves only to score it."""

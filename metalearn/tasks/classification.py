@@ -173,7 +173,13 @@ class Classification(TaskKind):
         return Encoded(arrays, {one.row: one.notes for one in examples if one.notes})
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if targets.is_floating_point():
+            return -(logits.log_softmax(-1) * targets).sum(-1)
         return -logits.log_softmax(-1).gather(-1, targets[:, None]).squeeze(-1)
+
+    @property
+    def takes_soft_labels(self) -> bool:
+        return type(self).losses is Classification.losses
 
     def decode(
         self, outputs: np.ndarray, store: TokenStore, abstain: bool | None = None
@@ -194,6 +200,9 @@ class Classification(TaskKind):
 
     def stated_gold(self, example: Example) -> str:
         return self.labels[example.gold]
+
+    def as_gold(self, record: dict[str, Any]) -> int:
+        return self.label_number(record["prediction"])
 
     def judge(self, prediction: Any, gold: Any, language: str | None) -> dict[str, float]:
         return {

@@ -1,15 +1,19 @@
 """Natural language inference: does a premise entail a hypothesis, contradict it, or neither?"""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from metalearn.config.settings import ReadOptions
 from metalearn.data.examples import Example
 from metalearn.data.headers import starts_with_names
 from metalearn.data.schema import Schema
 from metalearn.data.tables import Record
+from metalearn.errors import UserError
 from metalearn.model.description import Head
 from metalearn.tasks.base import Files
 from metalearn.tasks.classification import (
@@ -64,7 +68,7 @@ class NLI(Classification):
 
     name, version, labels = "nli", 4, NLI_LABELS
     text_fields = ("premise", "hypothesis")
-    no_gold = _NO_GOLD
+    no_gold, needs_pairs = _NO_GOLD, True
     schema = Schema(
         names={
             # In QNLI, a sentence entails a question if it answers it.
@@ -78,6 +82,27 @@ class NLI(Classification):
         required=[*text_fields, "label"],
         is_data=_is_pairs_then_label,
     )
+
+    def read_unlabelled(
+        self, path: Path, options: ReadOptions, language: str | None
+    ) -> Iterator[Example]:
+        """A single text has no hypothesis, and serves only to make pairs from."""
+        if options.columns.get("hypothesis", "") is None:
+            columns = {
+                "text" if field == "premise" else field: name
+                for field, name in options.columns.items()
+                if field != "hypothesis"
+            }
+            as_texts = options.model_copy(update={"columns": columns})
+            yield from Classification().read_unlabelled(path, as_texts, language)
+            return
+        pairs = super().read_unlabelled(path, options, language)
+        try:
+            first = list(itertools.islice(pairs, 1))
+        except UserError as error:
+            advice = "For single texts, give this source `columns: {hypothesis: null}`"
+            raise UserError(f"{error}. {advice}") from None
+        yield from itertools.chain(first, pairs)
 
     def find_labels(self, files: Files, language: str | None) -> tuple[str, ...]:
         """The first label other than entailment shows whether a task has two labels."""

@@ -9,13 +9,16 @@ import numpy as np
 
 from metalearn.config.settings import MaxRows, Task
 from metalearn.data.examples import Text
-from metalearn.data.holdout import in_test_sets
+from metalearn.data.holdout import also_in, in_test_sets
 from metalearn.data.store import TEXTS_FILE, TokenStore, store_facts
+from metalearn.model.description import SeenTask
 from metalearn.records import Record
 from metalearn.tasks import task_kind
 from metalearn.tasks.base import TaskKind
 
+TRAINING_SPLITS = ("train", "unlabelled")
 IN_TEST = "whose passage is in a test set"
+_IN_DEV_OR_TEST = "that are in a dev or test set"
 _NO_ANSWER = "whose answer the model cannot give"
 
 
@@ -47,7 +50,7 @@ class TaskData(Record):
     splits: dict[str, Split]
     max_rows: MaxRows = MaxRows()
     held_out: dict[str, list[int]] = {}
-    """By split, the rows to leave out because their passage is in a test set."""
+    """By split, the rows to leave out because they, or their passage, are in a test set."""
     train_rows: list[int] | None = None
     """If given, the only training rows to use."""
     metric_version: int = 1
@@ -61,6 +64,21 @@ class TaskData(Record):
     def language(self) -> str | None:
         return self.task.language
 
+    @property
+    def training_splits(self) -> list[str]:
+        return [split for split in TRAINING_SPLITS if split in self.splits]
+
+    def seen(self, store: Path | None = None, unlabelled: bool = False) -> SeenTask:
+        """This task in the history of a model that was trained on `store`."""
+        return SeenTask(
+            name=self.name,
+            kind=self.task.kind,
+            language=self.language,
+            head=self.kind.own_head,
+            store=store,
+            unlabelled=unlabelled,
+        )
+
     def identity(self) -> dict[str, Any]:
         """All that decides the examples and their scores, but for `held_out`. It holds no path."""
         identity: dict[str, Any] = {
@@ -72,7 +90,7 @@ class TaskData(Record):
                 for name, split in self.splits.items()
             },
         }
-        if self.metric_version > 1 and self.splits.keys() - {"train"}:
+        if self.metric_version > 1 and self.splits.keys() - TRAINING_SPLITS:
             identity["metric_version"] = self.metric_version
         return identity
 
@@ -94,7 +112,8 @@ class TaskData(Record):
     def left_out(self, split: str) -> dict[str, int]:
         """How many of a split's rows are not used, by reason."""
         folder, held_out = self.splits[split].store, self.held_out.get(split, [])
-        counts = store_facts(folder)["skipped"] | {IN_TEST: len(held_out)}
+        reason = _IN_DEV_OR_TEST if split == "unlabelled" else IN_TEST
+        counts = store_facts(folder)["skipped"] | {reason: len(held_out)}
         if split == "train":
             store = open_store(folder)
             counts[_NO_ANSWER] = len(np.setdiff1d(store.rows[store.classes < 0], held_out))
@@ -119,6 +138,16 @@ class TaskData(Record):
             in_test = in_test_sets(store, self.language, test_sets)
             if rows := np.unique(store.rows[in_test]).tolist():
                 held_out[split] = rows
+        return self.model_copy(update={"held_out": held_out})
+
+    def without_unlabelled_rows_in(self, stores: list[Path]) -> Self:
+        """This task, with the rows of those stores held out of its unlabelled ones."""
+        if "unlabelled" not in self.splits:
+            return self
+        store = open_store(self.splits["unlabelled"].store)
+        found = store.rows[also_in(store, map(open_store, stores))].tolist()
+        rows = sorted({*found, *self.held_out.get("unlabelled", [])})
+        held_out = self.held_out | {"unlabelled": rows} if rows else self.held_out
         return self.model_copy(update={"held_out": held_out})
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from metalearn.config.settings import SPLITS, Lengths, ModelSettings, ReadOptions, Runtime, Task
+from metalearn.config.settings import Lengths, ModelSettings, ReadOptions, Runtime, Task
+from metalearn.config.tasks import LABELLED_SPLITS
 from metalearn.data import store
 from metalearn.data.examples import Example, Examples, Text, reasons_text
 from metalearn.data.sources import address, fetch, without_credentials
@@ -19,7 +20,7 @@ from metalearn.tasks import task_kind
 from metalearn.tasks.base import TaskKind
 from metalearn.tasks.classification import NLI_LABELS, Classification
 from metalearn.tasks.prepared import DataFile, Split, TaskData
-from metalearn.tasks.swaps import swapped_facts
+from metalearn.tasks.swaps import RULE_VERSION, swapped_facts
 from metalearn.user_code import code_digest
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ class TaskTokeniser:
         """
         task_key, lengths = task.model_dump_json(), settings.lengths()
         splits = [split for split in splits if getattr(task, split)]
-        labels = self._labels_of(task, splits)
+        labels = self._labels_of(name, task, splits)
         kind = task_kind(task.kind, labels)
         if model.max_length and model.max_length < (length := kind.max_length(lengths)):
             raise UserError(
@@ -65,7 +66,7 @@ class TaskTokeniser:
             if key not in self._splits:
                 self._splits[key] = self._tokenised(name, task, kind, split, model, lengths, rows)
             found[split] = self._splits[key]
-            if with_texts and not self._look_only:
+            if (with_texts or split == "unlabelled") and not self._look_only:
                 _keep_texts(found[split], task, kind, split, rows)
         return TaskData(
             name=name,
@@ -76,15 +77,22 @@ class TaskTokeniser:
             metric_version=kind.metric_version(task.language),
         )
 
-    def _labels_of(self, task: Task, wanted: list[str]) -> tuple[str, ...]:
+    def _labels_of(self, name: str, task: Task, wanted: list[str]) -> tuple[str, ...]:
         """From the training split or, for a task that has none, from its other splits."""
         kind = task_kind(task.kind)
         if kind.head != "classifier":
             return ()
-        if kind.labels:  # any split shows which of its kind's label sets a task has
-            splits = wanted[-1:]
+        labelled = [split for split in LABELLED_SPLITS if getattr(task, split)]
+        if wanted == ["unlabelled"] and labelled:
+            wanted = labelled[:1]
+        if task.unlabelled and not labelled:
+            splits = ["unlabelled"] if task.labels else []
+            if not (splits or kind.labels):
+                raise UserError(f"{name} has no labelled rows, so list its `labels`")
+        elif kind.labels:  # any split shows which of its kind's label sets a task has
+            splits = [split for split in wanted if split in labelled][-1:]
         else:
-            splits = ["train"] if task.train else [name for name in SPLITS if getattr(task, name)]
+            splits = ["train"] if task.train else labelled
         if (key := (task.model_dump_json(), *splits)) not in self._labels:
             self._labels[key] = self._read_labels(task, kind, splits)
         return self._labels[key]
@@ -130,7 +138,9 @@ class TaskTokeniser:
         paths = [fetch(source, self._runtime, download=not self._look_only) for source in sources]
         reading = self._reading(task, kind, sources, paths)
         if split == "train":
-            reading.append({"swap_facts": task.swap_facts, "rows": rows})
+            reading.append({"swap_facts": task.swap_facts and RULE_VERSION, "rows": rows})
+        if split == "unlabelled":
+            reading.append(split)  # the same file may be another split too, with its labels
         if kind.labels not in ((), NLI_LABELS):
             reading.append(kind.labels)
         key = digest([store.FORMAT, reading, model.tokenizer_digest, lengths.model_dump()])
@@ -202,7 +212,8 @@ def read_split(
     """The examples of a split whose files are at `paths`, or of only some of its `rows`."""
     examples = Examples()
     for source, path in zip(task.sources(split), paths, strict=True):
-        read = kind.read(path, source, task.language)
+        reader = kind.read_unlabelled if split == "unlabelled" else kind.read
+        read = reader(path, source, task.language)
         examples.extend(map(kind.for_training, read) if split == "train" else read)
     if rows is not None:
         examples.keep(set(rows))

@@ -153,7 +153,8 @@ def _config(work: Work) -> dict[str, Any]:
     facts = recipe_facts(recipe).model_dump()
     for request in work.requests:
         if request.data.name == recipe.target:
-            facts["zero_shot"] = request.zero_shot
+            facts["zero_shot"] = request.exposure.is_nothing
+            facts["saw"] = request.exposure.text()
     common = recipe.model_dump(
         mode="json", include={"precision", "dropout", "max_length", "max_rows"}
     )

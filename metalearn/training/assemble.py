@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from metalearn.config.settings import Runtime
+from metalearn.data.corpus import Corpus
 from metalearn.engine.base import Engine
 from metalearn.engine.learner import Learner, Texts
 from metalearn.engine.memory import most_tokens_kept
@@ -63,7 +64,7 @@ def assemble(
         _turn_off_head_dropout(hf_model)
     stores = [split.store for task in stage.data.values() for split in task.splits.values()]
     if not method.reads_texts:  # or else it may make tokens that no store holds
-        keep_only_tokens(hf_model, vocabulary(stores))
+        keep_only_tokens(hf_model, vocabulary([*stores, *stage.taught.values()]))
     network = Network(hf_model, stage.heads).train()
     dtype = resolve_precision(recipe.precision, world)
     in_groups = method.runs_tasks_in_parallel(settings)
@@ -90,7 +91,7 @@ def assemble(
         engine = ZeroEngine(network, weights, mesh, settings, dtype, runtime.parallel.zero)
     learner = Learner(
         engine,
-        stage.corpus(recipe.trained_on, "train"),
+        Corpus(stage.training_stores()),
         stage.kinds,
         stage.sampling_seed,
         made_tasks or {},

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from metalearn.config.documents import validate
 from metalearn.config.experiment import known_tasks
@@ -21,8 +21,10 @@ from metalearn.engine.task_source import TaskSource
 from metalearn.errors import UserError
 from metalearn.files import digest
 from metalearn.methods import METHODS, method_class
+from metalearn.methods.distill import DistillSettings, check_teachable
 from metalearn.tasks import task_kind
 from metalearn.tasks.base import TaskKind
+from metalearn.tasks.prepared import TRAINING_SPLITS
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +49,8 @@ class Recipe(ModelSettings):
     """The tasks that it is scored on with its own heads."""
     evaluated_on: list[str] = []
     """The tasks of the experiment's `evaluate`."""
+    held_out_of: list[str] = []
+    """The tasks whose dev and test rows are kept out of its unlabelled ones."""
 
     @property
     def key(self) -> str:
@@ -81,6 +85,16 @@ class Recipe(ModelSettings):
 
     def method_settings(self) -> StageSettings:
         return method_class(self.method).Settings.model_validate(self.settings)
+
+    def distillation(self) -> DistillSettings | None:
+        """Its settings, if it learns from a teacher."""
+        distills = issubclass(method_class(self.method).Settings, DistillSettings)
+        return cast(DistillSettings, self.method_settings()) if distills else None
+
+    def training_splits(self, name: str) -> list[str]:
+        """Those of a task's splits that it trains on."""
+        splits = TRAINING_SPLITS if self.distillation() else ["train"]
+        return [split for split in splits if getattr(self.tasks[name], split)]
 
     def task_source(self) -> TaskSource | None:
         return method_class(self.method).task_source(self.method_settings())
@@ -130,17 +144,18 @@ def _recipe(
     scored_on = sorted({*experiment.score, *settings.score, *filter(None, [target])})
     if not scored_on and not evaluated_on:
         scored_on = trained_on
-    tasks = named_tasks(experiment, [*trained_on, *scored_on, *evaluated_on], origin)
-    for name in trained_on:
-        if not tasks[name].train:
-            raise UserError(f"{origin}: task {name} has no train split")
-    if settings.examples_per_class and target not in trained_on:
+    distills = isinstance(settings, DistillSettings)
+    held_out_of = _measured_tasks(experiment, origin) if distills else []
+    tasks = named_tasks(experiment, [*trained_on, *scored_on, *evaluated_on, *held_out_of], origin)
+    _require_rows({name: tasks[name] for name in trained_on}, distills, origin)
+    labelled = [name for name in trained_on if tasks[name].train]
+    if settings.examples_per_class and target not in labelled:
         raise UserError(
             f"{origin}: {section.place}.examples_per_class is about the target, "
-            "which that stage does not train on"
+            "whose labelled rows that stage does not train on"
         )
-    # A model that has not seen the target is never chosen on the target's dev set.
-    candidates = [target] if target and target in trained_on else trained_on
+    # A model that has not seen a task's labels is never chosen on that task's dev set.
+    candidates = [target] if target and target in labelled else labelled
     if method_class(settings.method).only_head:
         candidates = []
     recipe = Recipe(
@@ -155,6 +170,7 @@ def _recipe(
         chosen_on=[name for name in candidates if tasks[name].dev],
         scored_on=scored_on,
         evaluated_on=evaluated_on,
+        held_out_of=held_out_of,
     )
     kinds = {name: task_kind(tasks[name].kind) for name in trained_on}
     try:
@@ -166,11 +182,36 @@ def _recipe(
     return recipe
 
 
+def _measured_tasks(experiment: Experiment, origin: str) -> list[str]:
+    """Every task that any stage is scored on, or takes unlabelled rows from."""
+    names = {*experiment.score, *evaluated_tasks(experiment, origin)}
+    for section in stage_sections(experiment, origin):
+        settings = _stage_settings(experiment, section, origin)
+        trained_on = named_tasks(experiment, settings.training_tasks(), origin)
+        names.update(settings.score, (name for name in trained_on if trained_on[name].unlabelled))
+    return sorted(names.union(filter(None, [experiment.target])))
+
+
+def _require_rows(tasks: Mapping[str, Task], distills: bool, origin: str) -> None:
+    for name, task in tasks.items():
+        if not (task.train or (distills and task.unlabelled)):
+            advice = ". `method: distill` learns from its unlabelled one" if task.unlabelled else ""
+            raise UserError(f"{origin}: task {name} has no train split{advice}")
+    if distills and not any(task.unlabelled for task in tasks.values()):
+        raise UserError(
+            f"{origin}: distill needs a task with `unlabelled` rows, "
+            f"and there are none in {', '.join(tasks)}"
+        )
+
+
 def check_kinds(recipe: Recipe, kinds: Mapping[str, TaskKind]) -> None:
     """Raise a UserError if the stage cannot train on tasks of these kinds."""
     method_class(recipe.method).check_kinds(recipe.method_settings(), kinds)
     if source := recipe.task_source():
         source.check_kinds(kinds)
+    if settings := recipe.distillation():
+        taught = {name: kind for name, kind in kinds.items() if recipe.tasks[name].unlabelled}
+        check_teachable(settings, taught)
     orders: dict[str, list[str]] = {}
     for task, kind in kinds.items():
         order = [label.casefold() for label in kind.own_head.labels]

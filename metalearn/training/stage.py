@@ -7,10 +7,11 @@ from metalearn.data.corpus import Corpus
 from metalearn.data.store import TokenStore
 from metalearn.files import digest
 from metalearn.methods import method_class
+from metalearn.methods.distill import TAUGHT
 from metalearn.model.description import Head, ModelDescription, SeenTask
 from metalearn.records import Record, StoredRecord
 from metalearn.tasks.base import TaskKind
-from metalearn.tasks.prepared import TaskData
+from metalearn.tasks.prepared import TaskData, open_store
 from metalearn.training.few_shot import labelled_rows
 from metalearn.training.recipe import Recipe
 
@@ -26,6 +27,16 @@ class HelperModel(Record):
     folder: Path
     digest: str
     data: dict[str, TaskData]
+
+
+class TeacherModel(Record):
+    """The teacher of a `distill` stage. With no `folder`, it is the stage's starting model."""
+
+    folder: Path | None = None
+    digest: str | None = None
+    history: list[SeenTask] = []
+    held_out: list[Path]
+    """The token stores of the dev and test rows, which it must not teach."""
 
 
 class Stage(StoredRecord):
@@ -46,12 +57,25 @@ class Stage(StoredRecord):
     earlier: ModelDescription = ModelDescription()
     """The description of the model that it starts from."""
     helper: HelperModel | None = None
+    teacher: TeacherModel | None = None
+    taught: dict[str, Path] = {}
+    """By task, the token store of the rows that the teacher labelled. Its job fills this in."""
     target_data: TaskData | None = None
     """For the analysis of its representations. It has no part in training."""
 
     @property
     def kinds(self) -> dict[str, TaskKind]:
-        return {name: task.kind for name, task in self.data.items()}
+        """By task, and by each name in `training_stores`."""
+        kinds = {name: task.kind for name, task in self.data.items()}
+        return kinds | {name + TAUGHT: kinds[name] for name in self.taught}
+
+    @property
+    def labelled_tasks(self) -> list[str]:
+        return [name for name, task in self.data.items() if "train" in task.splits]
+
+    @property
+    def unlabelled_tasks(self) -> list[str]:
+        return [name for name, task in self.data.items() if "unlabelled" in task.splits]
 
     @property
     def exported(self) -> TaskData:
@@ -76,25 +100,28 @@ class Stage(StoredRecord):
 
     def describe(self, earlier_heads: list[Head] | None = None) -> ModelDescription:
         """Describe the model that this stage produces, which keeps the heads it started with."""
-        seen = [
-            SeenTask(
-                name=name,
-                kind=task.task.kind,
-                language=task.language,
-                head=task.kind.own_head,
-                store=task.splits["train"].store,
-            )
-            for name, task in self.data.items()
+        seen = [self._seen_with_labels(self.data[name]) for name in self.labelled_tasks]
+        seen += [
+            self.data[name].seen(self.taught.get(name), unlabelled=True)
+            for name in self.unlabelled_tasks
         ]
+        through_teacher = self.teacher.history if self.teacher else []
         kept = self.earlier.heads if earlier_heads is None else earlier_heads
         return self.earlier.model_copy(
             update={
                 "heads": _distinct([*self.heads, *kept]),
                 "history": [*self.earlier.history, *seen],
+                "teachers_history": [*self.earlier.teachers_history, *through_teacher],
                 "lengths": self.recipe.lengths(),
                 "precision": self.recipe.precision,
             }
         )
+
+    def _seen_with_labels(self, task: TaskData) -> SeenTask:
+        most_rows = task.max_rows.train
+        if task.name == self.recipe.few_shot_task:
+            most_rows = self.recipe.settings["examples_per_class"] * max(1, len(task.kind.labels))
+        return task.seen(task.splits["train"].store).model_copy(update={"most_rows": most_rows})
 
     def store(self, task: TaskData, split: str) -> TokenStore:
         """The rows of a split that the stage uses."""
@@ -106,6 +133,14 @@ class Stage(StoredRecord):
     def corpus(self, tasks: list[str], split: str) -> Corpus:
         return Corpus({name: self.store(self.data[name], split) for name in tasks})
 
+    def training_stores(self) -> dict[str, TokenStore]:
+        """The labelled rows of each task, and then those that the teacher has labelled."""
+        stores = {name: self.store(self.data[name], "train") for name in self.labelled_tasks}
+        for name, folder in self.taught.items():
+            store = open_store(folder)
+            stores[name + TAUGHT] = store.where(store.classes >= 0)
+        return stores
+
 
 def stage_identity(
     recipe: Recipe,
@@ -114,6 +149,7 @@ def stage_identity(
     data: dict[str, TaskData],
     target: TaskData | None,
     helper: HelperModel | None,
+    teacher: TeacherModel | None = None,
 ) -> dict[str, Any]:
     """All that decides a stage's weights. A task that it is only scored on is no part of it.
 
@@ -121,6 +157,8 @@ def stage_identity(
     """
     if helper:
         settings = settings | {helper.setting: settings[helper.setting] | {"model": helper.digest}}
+    if teacher:
+        settings = settings | {"teacher": teacher.digest}
     return {
         "version": RESULTS_VERSION,
         "label": recipe.label,

@@ -18,7 +18,7 @@ from metalearn.data.text import composed
 from metalearn.errors import UserError
 from metalearn.tasks.base import TaskKind
 from metalearn.tasks.drop.metric import language_aware, official
-from metalearn.tasks.drop.reader import ANSWER_TYPES, read_questions
+from metalearn.tasks.drop.reader import ANSWER_TYPES, Answer, as_answer, read_questions
 from metalearn.tasks.numbers import find_numbers
 from metalearn.tasks.qa.windows import Tokens, tokenise, window_arrays
 
@@ -106,8 +106,12 @@ class DropKind(TaskKind):
     def stated_gold(self, example: Example) -> Any:
         return example.gold
 
+    def as_gold(self, record: dict[str, Any]) -> list[Answer]:
+        answer = as_answer(record["prediction"])
+        return [answer] if answer and answer["texts"][0] else []
+
     def gold_class(self, example: Example) -> str:
-        return str(example.gold[0]["type"])
+        return str(example.gold[0]["type"]) if example.gold else "no answer"
 
     def show(self, answer: Any) -> str:
         texts = (

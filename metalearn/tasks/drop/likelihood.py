@@ -34,9 +34,7 @@ def log_likelihood(logits: Tensor, table: Tensor) -> Tensor:
 
     given_way = torch.zeros_like(what, dtype=torch.double)
     for way, scores in ((Entry.PASSAGE_SPAN, heads.passage), (Entry.QUESTION_SPAN, heads.question)):
-        starts, ends = (
-            scores.masked_fill(~regions[way][..., None], _NEVER).log_softmax(1).unbind(-1)
-        )
+        starts, ends = _span_log_probabilities(scores, regions[way]).unbind(-1)
         given_way = torch.where(what == way, of(starts, 0) + of(ends, 1), given_way)
     given_way = torch.where(what == Entry.COUNT, of(heads.count.log_softmax(-1), 0), given_way)
     operands = _operand_logits(heads, table)
@@ -58,7 +56,7 @@ def log_likelihood(logits: Tensor, table: Tensor) -> Tensor:
 
 
 def best_derivation(logits: Tensor, table: Tensor) -> Tensor:
-    """Return each window's best derivation as [log-probability of its way, way, *choices].
+    """Return each window's best derivation as [log p(way), log p(derivation), way, *choices].
 
     The choices are padded with -1. A span is its first and last token. A sum is whether it is
     negative, then its operands' indexes.
@@ -68,17 +66,25 @@ def best_derivation(logits: Tensor, table: Tensor) -> Tensor:
     bounds = table[:, 0, 1:].unbind(-1)
     operands = pad(_operand_logits(heads, table), (0, 0, 0, MOST_TERMS), value=_NEVER)
     indexes = pad(table[..., 2], (0, MOST_TERMS))
-    negative = heads.negative.argmax(-1, keepdim=True)
-    choices = [
-        torch.stack(best_span(heads.passage, *bounds[2:])[:2], 1),
-        torch.stack(best_span(heads.question, *bounds[:2])[:2], 1),
-        tags := _tagged_spans(heads, regions),
-        heads.count.argmax(-1, keepdim=True),
-        *(
-            torch.cat([negative, indexes.gather(1, _best_terms(operands, roles))], 1)
-            for roles in _ROLES
-        ),
-    ]
+    # For each way in turn: its best choices, and their log-probability given that way.
+    choices, given_way = [], []
+    for scores, region, limits in (
+        (heads.passage, regions[Entry.PASSAGE_SPAN], bounds[2:]),
+        (heads.question, regions[Entry.QUESTION_SPAN], bounds[:2]),
+    ):
+        first, last, of_span = best_span(_span_log_probabilities(scores, region), *limits)
+        choices.append(torch.stack([first, last], 1))
+        given_way.append(of_span)
+    of_tags = pad(heads.tags, (0, 1), value=_UNTAGGED).log_softmax(-1).amax(-1)
+    of_count, count = heads.count.log_softmax(-1).max(-1)
+    choices += [tags := _tagged_spans(heads, regions), count[:, None]]
+    given_way += [(of_tags * regions[Entry.TAGS]).sum(1), of_count]
+    of_sign, negative = heads.negative.log_softmax(-1).max(-1)
+    for roles in _ROLES:
+        of_terms, rows = _best_terms(operands, roles)
+        choices.append(torch.cat([negative[:, None], indexes.gather(1, rows)], 1))
+        given_way.append(of_sign + of_terms - _normaliser(operands.double(), roles).float())
+
     ways = heads.way.log_softmax(-1)[:, : Entry.ELSEWHERE]
     ways[:, Entry.TAGS].masked_fill_(tags[:, 0] < 0, _NEVER)
     for form, roles in enumerate(_ROLES, start=Entry.SUM):
@@ -87,9 +93,13 @@ def best_derivation(logits: Tensor, table: Tensor) -> Tensor:
     filled = torch.stack(
         [pad(choice, (0, 2 * MOST_SPANS - choice.shape[1]), value=-1) for choice in choices], 1
     )
-    return torch.cat(
-        [score[:, None], way[:, None], filled[torch.arange(len(way), device=way.device), way]], 1
-    )
+    chosen = torch.arange(len(way), device=way.device), way
+    whole = score + torch.stack(given_way, 1)[chosen]
+    return torch.cat([torch.stack([score, whole, way], 1), filled[chosen]], 1)
+
+
+def _span_log_probabilities(scores: Tensor, region: Tensor) -> Tensor:
+    return scores.masked_fill(~region[..., None], _NEVER).log_softmax(1)
 
 
 def _regions(heads: ReasoningLogits, table: Tensor) -> dict[Entry, Tensor]:
@@ -125,8 +135,8 @@ def _normaliser(operands: Tensor, roles: list[int]) -> Tensor:
     return total.clamp(min=1e-150).log() + len(roles) * peak
 
 
-def _best_terms(operands: Tensor, roles: list[int]) -> Tensor:
-    """Return the table rows of the best distinct operands for the roles.
+def _best_terms(operands: Tensor, roles: list[int]) -> tuple[Tensor, Tensor]:
+    """Return the summed logits, and the table rows, of the best distinct operands for the roles.
 
     Each must be among the three best for its own role, so only those are tried.
     """
@@ -136,10 +146,8 @@ def _best_terms(operands: Tensor, roles: list[int]) -> Tensor:
     )
     scores, choices = logits[:, ranks, roles].sum(-1), rows[:, ranks, roles]
     repeats = (choices[..., None] == choices[..., None, :]).sum((-1, -2)) > len(roles)
-    return choices[
-        torch.arange(len(rows), device=rows.device),
-        scores.masked_fill(repeats, -torch.inf).argmax(1),
-    ]
+    score, best = scores.masked_fill(repeats, -torch.inf).max(1)
+    return score, choices[torch.arange(len(rows), device=rows.device), best]
 
 
 def _all_taggings(heads: ReasoningLogits, table: Tensor, regions: dict[Entry, Tensor]) -> Tensor:

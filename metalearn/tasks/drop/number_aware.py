@@ -12,6 +12,7 @@ from metalearn.data.store import TokenStore
 from metalearn.tasks.drop.derivations import Derivations, Entry
 from metalearn.tasks.drop.kind import Derived, DropKind
 from metalearn.tasks.drop.sums import FORMS, operands, work_out
+from metalearn.tasks.qa.spans import confidence
 from metalearn.tasks.qa.windows import Tokens, best_windows, span_text
 lazy from metalearn.tasks.drop.likelihood import best_derivation, log_likelihood
 
@@ -60,13 +61,14 @@ class NumberAwareDrop(DropKind):
         records = []
         for window, _ in best_windows(outputs[:, 0], store):
             note = store.notes()[store.rows[window]]
-            way, *choices = (int(value) for value in outputs[window, 1:] if value >= 0)
+            way, *choices = (int(value) for value in outputs[window, 2:] if value >= 0)
             texts = note["question"], note["passage"]
             values = operands(*texts, note["language"]) if way >= Entry.SUM else ()
             table, characters = store.target(window), store.tokens("characters", window)
             answer, derivation = _answer(way, choices, table, characters, *texts, values)
             prediction = answer if len(answer) > 1 else answer[0]
-            records.append(self.record(store, window, prediction=prediction, derivation=derivation))
+            about = {"derivation": derivation, "confidence": confidence(outputs[window, 1])}
+            records.append(self.record(store, window, prediction=prediction, **about))
         return records
 
 

@@ -133,12 +133,12 @@ def _answers(record: Record, passage: str, language: str | None) -> list[Answer 
         if isinstance(main, str):
             main = _as_plain_number(main.strip(), passage, language) or main
         is_several = isinstance(main, list) and all(isinstance(one, dict) for one in main)
-        answers = list(map(_answer, main if is_several else [main]))
+        answers = list(map(as_answer, main if is_several else [main]))
     elif "flattened" in record:
         answers = _unflattened(value("flattened") or [])
     else:
-        answers = list(map(_answer, _each(value("answers"))))
-    return answers + list(map(_answer, _each(value("others") or [])))
+        answers = list(map(as_answer, _each(value("answers"))))
+    return answers + list(map(as_answer, _each(value("others") or [])))
 
 
 def _as_plain_number(cell: str, passage: str, language: str | None) -> str | None:
@@ -166,14 +166,15 @@ def _unflattened(stated: Any) -> list[Answer | None]:
         if kind in ("number", "span", "date"):
             answers.append({"type": kind, "texts": [_text(text).strip()]})
         else:
-            answers.append(_answer(text))
+            answers.append(as_answer(text))
     spans = dict.fromkeys(one["texts"][0] for one in answers if one and one["type"] == "span")
     if len(spans) > 1:
         answers.append({"type": "spans", "texts": list(spans)})
     return answers
 
 
-def _answer(stated: Any) -> Answer | None:
+def as_answer(stated: Any) -> Answer | None:
+    """From a number, a text, a list of spans, or DROP's own form. None if it is missing."""
     if stated is None:
         return None
     if isinstance(stated, list) and len(stated) == 1 and not isinstance(stated[0], list):

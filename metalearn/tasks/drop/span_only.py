@@ -9,7 +9,7 @@ from metalearn.data.examples import Example
 from metalearn.data.store import TokenStore
 from metalearn.tasks.drop.kind import Derived, DropKind
 from metalearn.tasks.drop.mentions import Span, answer_mentions
-from metalearn.tasks.qa.spans import SpanKind, chosen_text, span_targets
+from metalearn.tasks.qa.spans import SpanKind, chosen_text, confidence, span_targets
 from metalearn.tasks.qa.windows import PASSAGE, Tokens, best_windows, span_text
 
 
@@ -41,7 +41,12 @@ class SpanOnlyDrop(DropKind, SpanKind):
     ) -> list[dict[str, Any]]:
         chosen = (window for window, _ in best_windows(outputs[:, 2], store))
         return [
-            self.record(store, window, prediction=chosen_text(outputs, store, window))
+            self.record(
+                store,
+                window,
+                prediction=chosen_text(outputs, store, window),
+                confidence=confidence(outputs[window, 2] - outputs[window, 4]),
+            )
             for window in chosen
         ]
 

@@ -13,8 +13,8 @@ from metalearn.data.store import Encoded, TokenStore
 from metalearn.data.text import scalar_text
 from metalearn.errors import UserError
 from metalearn.tasks.qa.metric import match
-from metalearn.tasks.qa.reader import read_questions
-from metalearn.tasks.qa.spans import SpanKind, chosen_text, span_targets
+from metalearn.tasks.qa.reader import Answer, read_questions
+from metalearn.tasks.qa.spans import SpanKind, chosen_text, confidence, span_targets
 from metalearn.tasks.qa.windows import PASSAGE, best_windows, tokenise, window_arrays
 
 _SCRIPTS_SPLIT_SINCE_VERSION_2 = {
@@ -78,21 +78,26 @@ class QA(SpanKind):
         """
         notes, records = store.notes(), []
         if abstain is None:
-            abstain = any(note.get("gold") == [] for note in notes.values())
+            abstain = has_unanswerable(store)
         for best, windows in best_windows(outputs[:, 2], store):
             # Windows that miss the answer rightly score "no answer" high, so the passage takes the
             # lowest of those scores.
-            abstains = abstain and outputs[windows, 3].min() > outputs[best, 2]
+            doubtful = windows[outputs[windows, 3].argmin()]
+            answer: dict[str, Any]
+            if abstain and outputs[doubtful, 3] > outputs[best, 2]:
+                answer = {"prediction": ""}
+                log_probability = outputs[doubtful, 3] - outputs[doubtful, 4]
+            else:
+                answer = _span_answer(outputs, store, best)
+                log_probability = outputs[best, 2] - outputs[best, 4]
             row = int(store.rows[best])
             shown = {key: value for key, value in notes[row].items() if key != "passage"}
-            records.append(
-                {
-                    "row": row,
-                    **shown,
-                    "prediction": "" if abstains else chosen_text(outputs, store, best),
-                }
-            )
+            answer["confidence"] = confidence(log_probability)
+            records.append({"row": row, **shown, **answer})
         return records
+
+    def as_gold(self, record: dict[str, Any]) -> list[Answer]:
+        return [(record["start"], record["prediction"])] if record["prediction"] else []
 
     def stated_gold(self, example: Example) -> list[str]:
         return [text for _, text in example.gold]
@@ -114,6 +119,19 @@ class QA(SpanKind):
         except TypeError:
             raise UserError("a prediction must be one text") from None
         return match(text, gold, language)
+
+
+def has_unanswerable(store: TokenStore) -> bool:
+    return any(note.get("gold") == [] for note in store.notes().values())
+
+
+def _span_answer(outputs: np.ndarray, store: TokenStore, window: int) -> dict[str, Any]:
+    text, passage = (
+        chosen_text(outputs, store, window),
+        store.notes()[store.rows[window]]["passage"],
+    )
+    earliest = store.tokens("characters", window)[int(outputs[window, 0]), 0]  # it may be a space
+    return {"prediction": text, "start": passage.index(text, earliest)}
 
 
 def _was_scored_otherwise(code: str) -> bool:

@@ -1,5 +1,7 @@
 """What the kinds that answer with one span of the passage share."""
 
+import math
+
 import numpy as np
 lazy import torch
 lazy from torch import Tensor
@@ -21,10 +23,12 @@ class SpanKind(TaskKind):
         return -logits.log_softmax(1).gather(1, targets[:, None, :2]).mean((1, 2))
 
     def summarise(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Return each window's best span as [first token, last token, score, no-answer score]."""
-        return torch.stack(
-            [*best_span(logits, targets[:, 2], targets[:, 3]), logits[:, 0].sum(-1)], dim=1
-        )
+        """Return each window's [first token, last token, score, no-answer score, normaliser].
+
+        A score less the normaliser is a log-probability.
+        """
+        best = best_span(logits, targets[:, 2], targets[:, 3])
+        return torch.stack([*best, logits[:, 0].sum(-1), logits.logsumexp(1).sum(-1)], dim=1)
 
 
 def span_targets(window: Tokens, answer: tuple[int, int] | None) -> list[int]:
@@ -41,6 +45,11 @@ def best_span(logits: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor
     score, best = (starts[..., None] + ends.unfold(1, _LONGEST_ANSWER, 1)).flatten(1).max(1)
     first = best // _LONGEST_ANSWER
     return first, first + best % _LONGEST_ANSWER, score
+
+
+def confidence(log_probability: float) -> float:
+    """An answer's probability, as predictions hold it."""
+    return round(math.exp(log_probability), 4)
 
 
 def chosen_text(outputs: np.ndarray, store: TokenStore, window: int) -> str:
