@@ -15,7 +15,6 @@ from metalearn.config.documents import validate
 from metalearn.config.settings import Task
 from metalearn.data.examples import Example, Examples, reasons_text
 from metalearn.data.holdout import example_key
-from metalearn.data.text import Lines
 from metalearn.errors import UserError
 from metalearn.evaluation.given_rows import Source, kind_of_support, read_examples
 from metalearn.ridge.shipped import MOST_UNLABELLED
@@ -74,13 +73,13 @@ def rows_of_values(texts: Iterable[str | Sequence[str]], labels: Iterable[Any]) 
 
 def unlabelled_examples(source: Source, rows: Rows, reading: dict[str, Any]) -> list[Example]:
     """The texts that are not among the labelled ones, each once, and at most some thousands."""
-    try:
+    if isinstance(source, str | Path) and not rows.are_pairs:
+        task = validate(Task, reading, str(source))
+        read = (
+            Examples().extend(rows.kind.read_unlabelled(Path(source), task, task.language)).usable
+        )
+    else:
         read = list(read_examples(source, rows.kind, False, reading))
-    except UserError:
-        if not str(source).endswith(".txt") or rows.are_pairs:
-            raise
-        # It is no table, so it has a text on each line.
-        read = list(read_examples(Lines(Path(str(source))), rows.kind, False, {}))
     found = {example_key(*one.text): one for one in read if one.first and not one.skip}
     if found and rows.are_pairs != any(one.second for one in found.values()):
         name = source if isinstance(source, str | Path) else "the unlabelled rows"

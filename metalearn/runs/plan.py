@@ -210,6 +210,7 @@ class Plan:
         steps: Sequence[ModelSettings] = chain or [experiment]
         for settings in steps:
             prepared = attempt(preparer.model, settings)
+            exposures.clear()  # a parent's would understate what a stage that is unprepared sees
             inputs += prepared.inputs if prepared else []
             model = self._model(settings, prepared, start, next(reversed(scored), None), experiment)
             tasks = scored_tasks(settings, experiment)

@@ -21,7 +21,8 @@ def teacher_name(settings: DistillSettings | None, out: Path) -> str | None:
     """The teacher's folder or hub name. None if the stage has none, or teaches itself."""
     if settings is None or settings.teacher is None:
         return None
-    return str(out / settings.teacher) if is_dir(out / settings.teacher) else settings.teacher
+    name = settings.teacher
+    return str(out / name) if name.startswith("grids/") or is_dir(out / name) else name
 
 
 def describe_teacher(

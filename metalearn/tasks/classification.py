@@ -19,7 +19,7 @@ from metalearn.data.languages import parse_language
 from metalearn.data.schema import Schema
 from metalearn.data.store import Encoded, TokenStore
 from metalearn.data.tables import Record, TableReader
-from metalearn.data.text import composed, in_words
+from metalearn.data.text import Lines, composed, in_words
 from metalearn.data.workbook import SPREADSHEET_ERRORS
 from metalearn.errors import UserError, suggestion
 from metalearn.tasks.base import Files, TaskKind
@@ -107,6 +107,17 @@ class Classification(TaskKind):
                     if self._is_empty(example):
                         example.skip = "with an empty sentence"
             yield example
+
+    def read_unlabelled(
+        self, path: Path, options: ReadOptions, language: str | None
+    ) -> Iterator[Example]:
+        """A .txt file that is no table has a text on each line."""
+        try:
+            return iter(list(super().read_unlabelled(path, options, language)))
+        except UserError:
+            if path.suffix != ".txt" or "\t" in Lines(path).first():
+                raise
+        return (Example(line.strip(), "") for line in Lines(path) if line.strip())
 
     def find_labels(self, files: Files, language: str | None) -> tuple[str, ...]:
         """Return the files' labels in a fixed order, so that tasks can share a head."""

@@ -94,15 +94,14 @@ class NLI(Classification):
                 if field != "hypothesis"
             }
             as_texts = options.model_copy(update={"columns": columns})
-            yield from Classification().read_unlabelled(path, as_texts, language)
-            return
-        pairs = super().read_unlabelled(path, options, language)
+            return Classification().read_unlabelled(path, as_texts, language)
+        pairs = self.read(path, options, language, with_gold=False)
         try:
             first = list(itertools.islice(pairs, 1))
         except UserError as error:
             advice = "For single texts, give this source `columns: {hypothesis: null}`"
             raise UserError(f"{error}. {advice}") from None
-        yield from itertools.chain(first, pairs)
+        return itertools.chain(first, pairs)
 
     def find_labels(self, files: Files, language: str | None) -> tuple[str, ...]:
         """The first label other than entailment shows whether a task has two labels."""
