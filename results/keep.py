@@ -1,17 +1,32 @@
-"""Copies a grid's tables, and its finished stages' scores and analyses, to a folder here."""
+"""Copies a grid's tables, its finished stages' scores, and its headline predictions to here."""
 
+import json
 import shutil
 import sys
 from pathlib import Path
 
-from metalearn.files import remove
+from metalearn.evaluation.records import json_lines
+from metalearn.files import remove, write_text
 from metalearn.paths import exists
+from metalearn.runs.best import best_cell
 from metalearn.runs.folders import StageFolder
 from metalearn.runs.manifest import Manifest
+from metalearn.runs.results import stored_results
+
+# Each file of predictions: its grid, the rows of which the best on dev is taken, and the task.
+PREDICTIONS = {
+    "farstail-zero-shot": ("no-labels", ["Then swapped facts"], "nli-fa"),
+    "farstail-unlabelled": ("no-labels", ["Then self-training"], "nli-fa"),
+    "farstail-base": ("farstail-base", ["transfer", "Reptile", "ProtoNet"], "nli-fa"),
+    "farstail-base-distilled": ("farstail-base", ["transfer, distilled"], "nli-fa"),
+    **{
+        task: ("drop-encoders", ["mBERT", "XLM-R base", "XLM-R large"], task)
+        for task in ("drop-de", "drop-zh", "drop-fa")
+    },
+}
 
 
 def keep(launched: Path, results: Path) -> None:
-    """Predictions stay behind, because they hold the data's gold answers."""
     manifest, kept = Manifest.load(launched.parent.parent, launched.name), results / launched.name
     remove(kept)
     kept.mkdir()
@@ -33,6 +48,27 @@ def keep(launched: Path, results: Path) -> None:
             shutil.copyfile(stage.path / "result.json", kept / f"{name}.json")
         if exists(stage.path / "analysis.json"):
             shutil.copyfile(stage.path / "analysis.json", kept / f"{name}.analysis.json")
+    keep_predictions(manifest, results / "predictions")
+
+
+def keep_predictions(manifest: Manifest, folder: Path) -> None:
+    """They go without their gold answers, which belong to the data sets."""
+    index = folder / "index.json"
+    origins = json.loads(index.read_bytes()) if exists(index) else {}
+    finished = [one for one in stored_results(manifest) if one.is_finished]
+    for name, (grid, rows, task) in PREDICTIONS.items():
+        best = best_cell([one for one in finished if one.cell.name in rows])
+        if grid != manifest.name or not best:
+            continue
+        (model,) = best.models
+        evaluation = model.on_task(task)
+        assert evaluation, f"{grid} scores {task}"
+        records = model.folder(evaluation).predictions("test")
+        key = "id" if "id" in records[0] else "row"
+        bare = [{key: one[key], "prediction": one["prediction"]} for one in records]
+        write_text(folder / f"{name}.jsonl", json_lines(bare))
+        origins[name] = {"grid": grid, "cell": best.cell.name, "stage": model.name, "task": task}
+        write_text(index, json.dumps(origins, indent=2, sort_keys=True) + "\n")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from metalearn.evaluation import teacher as teacher_module
 from metalearn.evaluation.teacher import Teacher
 from metalearn.methods.distill import labelled_repeats
 from metalearn.runs.folders import StageFolder
-from metalearn.runs.teaching import most_confident
+from metalearn.runs.pseudo_labels import most_confident
 from metalearn.tasks.prepared import open_store
 from tests.helpers import OPTIMISER, assert_same_weights, base_settings, metrics, weights
 from tests.reference import LABELS, Reference, encode, sample_rows

@@ -1,7 +1,7 @@
 """Distillation: ordinary training on rows that a teacher has labelled, and on any labelled ones.
 
-The teacher works before the first step, in `runs/teaching.py`. So a step is a supervised one, whose
-targets may be soft: the loss is the cross entropy with the teacher's probabilities.
+The teacher works before the first step, in `runs/pseudo_labels.py`. So a step is a supervised one,
+whose targets may be soft: the loss is the cross entropy with the teacher's probabilities.
 """
 
 import math

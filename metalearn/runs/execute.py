@@ -30,8 +30,8 @@ lazy from metalearn.evaluation.run import evaluate
 lazy from metalearn.evaluation.subject import Subject
 lazy from metalearn.runs.migration import upgrade_checkpoints
 lazy from metalearn.runs.model_card import write_model_card
+lazy from metalearn.runs.pseudo_labels import with_teacher_labels
 lazy from metalearn.runs.remedies import Room, evaluation_remedies, training_remedies
-lazy from metalearn.runs.teaching import with_teacher_labels
 lazy from metalearn.training.train import train
 
 log = logging.getLogger(__name__)

@@ -65,9 +65,9 @@ def _rows_seen(seen: SeenTask) -> int | None:
 
 def _alike(seen: SeenTask, task: TaskData) -> bool:
     """Two tasks of the kind `classification` are alike only if they have the same labels."""
-    if seen.name == task.name and (seen.unlabelled or (seen.most_rows and not seen.store)):
-        return True  # no store would show that these rows were the task's
-    if seen.language is None or base_language(seen.language) != base_language(task.language):
+    if seen.language is None or task.language is None:  # then only its name can tell
+        return (seen.name, seen.head.name) == (task.name, task.kind.head_name)
+    if base_language(seen.language) != base_language(task.language):
         return False
     same_labels = bool(seen.head.labels) and seen.head.name == task.kind.head_name
     return same_labels or (seen.kind == task.task.kind and seen.kind != "classification")

@@ -24,7 +24,7 @@ from metalearn.runs.folders import UNTRAINED, StageFolder, finished_evaluations
 from metalearn.runs.inputs import Input, ModelInput, code_inputs
 from metalearn.runs.leaks import Leaks
 from metalearn.runs.prepare_stage import StagePreparer, code_identity, describe_start, helper_name
-from metalearn.runs.teachers import teacher_name
+from metalearn.runs.teacher_checks import teacher_name
 from metalearn.tasks.prepared import TaskData, open_store
 from metalearn.training.recipe import Recipe
 from metalearn.training.stage import Stage

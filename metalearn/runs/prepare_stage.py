@@ -21,7 +21,12 @@ from metalearn.runs.checks import check_dev_is_unseen, check_layers, check_sizes
 from metalearn.runs.folders import StageFolder
 from metalearn.runs.inputs import DataInputs
 from metalearn.runs.migration import released_name
-from metalearn.runs.teachers import check_teacher, check_teaching, describe_teacher, teacher_name
+from metalearn.runs.teacher_checks import (
+    check_teacher,
+    check_teaching,
+    describe_teacher,
+    teacher_name,
+)
 from metalearn.tasks.prepared import TaskData, open_store
 from metalearn.tasks.tokenising import TaskTokeniser
 from metalearn.training.few_shot import stage_task

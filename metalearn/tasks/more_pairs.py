@@ -1,7 +1,7 @@
 """More unlabelled pairs, made from the text of those at hand.
 
-A row with a single text stands for both halves of a pair. Nothing depends on a stage's
-seed, so a teacher labels the new pairs once for all seeds.
+A row with a single text stands for both halves of a pair. Nothing depends on a stage's seed, so a
+teacher labels the new pairs once for all seeds.
 """
 
 import itertools

@@ -50,18 +50,18 @@ def with_teacher_labels(
         key = digest([store.FORMAT, RULE_VERSION, stage.name, name, teacher.digest, held_out])
         taught[name] = runtime.cache / "tokens" / key[:24]
         if not world.on_leader(functools.partial(exists, taught[name])):
-            lesson = _Lesson(stage, stage.data[name], settings)
-            groups = world.on_leader(lesson.texts)
+            labels = _PseudoLabels(stage, stage.data[name], settings)
+            groups = world.on_leader(labels.texts)
             # The seeds of a grid may start together, and only one of them need run the teacher.
             lock = teacher.folder / "locks" / digest(groups[0])[:24]
             with holding(lock, f"the teacher of {name}", world, stop):
-                records = [one for texts in groups for one in teacher.predict(lesson.task, texts)]
+                records = [one for texts in groups for one in teacher.predict(labels.task, texts)]
             texts = [text for texts in groups for text in texts]
-            world.on_leader(functools.partial(lesson.write, texts, records, student, taught[name]))
+            world.on_leader(functools.partial(labels.write, texts, records, student, taught[name]))
     return stage.model_copy(update={"taught": taught})
 
 
-class _Lesson:
+class _PseudoLabels:
     """What a teacher is asked about one task, and what the student is shown of its answers."""
 
     def __init__(self, stage: Stage, task: TaskData, settings: DistillSettings) -> None:
