@@ -9,11 +9,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 lazy from safetensors.torch import load_file
 
 import metalearn
 from metalearn.engine.loop import Loop
-from metalearn.engine.world import joined_world
+from metalearn.engine.world import World, joined_world, resolve_precision
 from metalearn.errors import UserError
 from tests import kills
 from tests.helpers import AUXILIARY, COMMAND, ROOT, assert_identical, starts, wait_for, write_config
@@ -132,6 +133,8 @@ def test_memory_stays_flat_over_5000_steps(lifelike, monkeypatch):
 
 def test_memory_stays_flat_over_many_shapes():
     """In a process of its own, because the libraries size their caches once."""
+    if resolve_precision("auto", World(torch.device("cpu"), alone=True)) != torch.bfloat16:
+        pytest.skip("this CPU has no bf16, and emulating it takes memory of its own")
     script = (
         "import psutil, torch\n"
         "from metalearn.engine.world import claim_device\n"

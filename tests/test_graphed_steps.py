@@ -5,12 +5,15 @@ from contextlib import nullcontext
 import pytest
 import torch
 
+import metalearn
+from metalearn.engine.graphed_steps import GraphedSteps
 from metalearn.engine.learner import Learner
 from metalearn.methods.protonet import ProtoNet
 from metalearn.model.kernels import recorder
-from tests.helpers import AUXILIARY, OPTIMISER
+from tests.helpers import AUXILIARY, OPTIMISER, weights
 from tests.pretend_graphs import pretending
 from tests.test_kernels import GPU, exact_attention, method_of  # noqa: F401
+from tests.tiny import SAMPLE
 
 COMMON = OPTIMISER | {"tasks": AUXILIARY, "steps": 5, "weight_decay": 0.5, "clip": 0.5}
 REPTILE = COMMON | {"method": "reptile", "shot": 1, "steps": 2, "queue": 3, "temperature": 99}
@@ -39,6 +42,27 @@ def train(base, tiny, method_of, exact_attention):  # noqa: F811
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=0)
+
+
+def test_soft_labels_are_replayed_too(base, train, monkeypatch, tmp_path):
+    replayed, step = set(), GraphedSteps.step
+
+    def recording_step(steps, inputs, lr):
+        assert step(steps, inputs, lr)
+        replayed.add(inputs.batch.targets.ndim)
+        return True
+
+    monkeypatch.setattr(GraphedSteps, "step", recording_step)
+    files = {"train": str(SAMPLE / "en.dev.tsv"), "unlabelled": str(SAMPLE / "de.dev.tsv")}
+    (start,) = metalearn.run(base | {"train": COMMON | {"steps": 0}, "kernels": "packed"})["stages"]
+    stage = COMMON | {"method": "distill", "tasks": ["mine"], "batch_size": 2, "steps": 8}
+    settings = base | {"model": start["dir"], "tasks": {"mine": files}, "train": stage}
+    packed, graphs = (
+        metalearn.run(settings | {"kernels": one, "out": str(tmp_path / one)})["stages"][0]
+        for one in ("packed", "graphs")
+    )
+    assert replayed == {1, 2}  # batches of labelled rows alone, and with soft labels
+    assert_same(weights(graphs), weights(packed))
 
 
 @pytest.mark.parametrize("name", STAGES)

@@ -52,10 +52,16 @@ def out(untouched):
     return untouched
 
 
+def as_released(cells):
+    """Without the field that `status` has gained."""
+    return [{key: value for key, value in cell.items() if key != "saw"} for cell in cells]
+
+
 @pytest.mark.parametrize("grid", ["nli", "drop"])
 def test_status_and_the_report_give_the_same_figures(untouched, command, grid):
     before, after = json.loads(Path(f"{grid}.status.json").read_text()), command("status", grid)
-    assert (after["cells"], after["stages"]) == (before["cells"], before["stages"])
+    assert (as_released(after["cells"]), after["stages"]) == (before["cells"], before["stages"])
+    assert after["cells"][0]["saw"] == "nothing"
     assert command("status")["grid"] == "drop", "the latest grid is still the latest"
     report = command("report", grid)
     assert f"{before['cells'][0]['test']:.2f}" in Path(report["md"]).read_text(encoding="utf-8")
@@ -68,7 +74,7 @@ def test_launching_the_same_grid_trains_and_evaluates_nothing(out, command, monk
     summary = metalearn.grid(f"{grid}.yaml")
     assert (summary["to_run"], summary["evaluations_to_run"]) == (0, 0)
     assert (
-        command("status", grid)["cells"]
+        as_released(command("status", grid)["cells"])
         == json.loads(Path(f"{grid}.status.json").read_text())["cells"]
     )
 

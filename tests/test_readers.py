@@ -7,7 +7,7 @@ from collections import Counter
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from metalearn.config.settings import Task
@@ -96,7 +96,11 @@ SENTENCES = st.text(" ab\",;\t\n'|\u2028س", min_size=1).map(str.strip).filter(b
 )
 def test_any_text_survives_a_csv_writer(tmp_path_factory, rows, delimiter):
     path = tmp_path_factory.getbasetemp() / "any.csv"
-    assert rows_of(read(path, as_csv([HEADER, *rows], delimiter=delimiter))) == rows
+    text = as_csv([HEADER, *rows], delimiter=delimiter)
+    # A row over several lines is ambiguous if each line with a quote could be a whole row itself.
+    if any("\n" in sentence for row in rows for sentence in row):
+        assume(any('"' in line and line.count(delimiter) != 2 for line in text.split("\n")))
+    assert rows_of(read(path, text)) == rows
 
 
 def test_bare_quotes_never_merge_rows(tmp_path):

@@ -10,6 +10,7 @@ lazy from safetensors.torch import load_file
 lazy from metalearn.engine.method import Method
 lazy from metalearn.errors import Interrupted
 lazy from tests.helpers import json_lines
+lazy from tests.tiny import SAMPLE
 
 # A large epsilon, or Adam would turn the rounding in a gradient that is truly zero into a step.
 _COMMON = {"lr": 3e-3, "adam_epsilon": 1e-3, "warmup": 0, "weight_decay": 0.3, "steps": 3}
@@ -32,6 +33,7 @@ STAGES = {
     "varied-episodes": _COMMON
     | {"method": "protonet", "tasks": _RIDGE["tasks"], "episodes": "varied", "embedding": "mean"},
     "classification": _COMMON | _SUPERVISED | {"tasks": ["topics-en"], "frozen_layers": 1},
+    "distill": _COMMON | _SUPERVISED | {"method": "distill", "tasks": ["topics-en"]},
     "qa": _COMMON | _SUPERVISED | {"tasks": ["qa-fa"]},
     "drop": _KINDS | _SUPERVISED | {"tasks": ["drop-en"]},
     "drop-span": _COMMON | _SUPERVISED | {"tasks": ["drop-en"]},
@@ -50,6 +52,15 @@ def experiment(machine, name, out, model_type="xlm-roberta", **changes):
         "drop_max_length": 64,
         "max_rows": {"dev": 12, "test": 12},
     }
+    if name == "distill":  # the untrained model teaches, by the labels' names
+        files = {
+            "train": "en.topics-train",
+            "test": "en.topics-test",
+            "unlabelled": "de.topics-test",
+        }
+        task = {split: str(SAMPLE / f"{file}.tsv") for split, file in files.items()}
+        settings["tasks"] = {"topics-en": task | {"kind": "classification"}}
+        settings["train"] = train | {"teacher": settings["model"]}
     return settings | changes
 
 
