@@ -16,11 +16,11 @@ from metalearn.runs.results import stored_results
 # Each file of predictions: its grid, the rows of which the best on dev is taken, and the task.
 PREDICTIONS = {
     "farstail-zero-shot": ("no-labels", ["Then swapped facts"], "nli-fa"),
-    "farstail-unlabelled": ("no-labels", ["Then self-training"], "nli-fa"),
+    "farstail-unlabelled": ("no-labels", ["Self-trained", "Taught by large"], "nli-fa"),
     "farstail-base": ("farstail-base", ["transfer", "Reptile", "ProtoNet"], "nli-fa"),
     "farstail-base-distilled": ("farstail-base", ["transfer, distilled"], "nli-fa"),
     **{
-        task: ("drop-encoders", ["mBERT", "XLM-R base", "XLM-R large"], task)
+        task: ("drop-encoders", ["LaBSE", "XLM-R large"], task)
         for task in ("drop-de", "drop-zh", "drop-fa")
     },
 }

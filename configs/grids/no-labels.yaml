@@ -1,17 +1,21 @@
-# FarsTail with no Persian labels: XLM-R base zero-shot, and then self-trained on FarsTail's training pairs without their labels.
-# No stage is chosen on Persian dev rows: each keeps its last model.
+# FarsTail with no Persian labels: XLM-R base zero-shot, and then trained on FarsTail's training pairs as a teacher labels them.
+# Each stage keeps its last model. Run `make results GRID=teacher-english` first, in the same `out`, or the last cell is left out.
 model: FacebookAI/xlm-roberta-base
 sources: small
 target: nli-fa
 max_length: 256
 train:
   - &mnli {tasks: [nli-mnli], epochs: 1, batch_size: 16, lr: 5e-5, warmup: 0.08, frozen_layers: 6}
-  - &swapped {<<: *mnli, tasks: [nli-wiki-swapped], eval_every: 10000}
+  - &swapped {<<: *mnli, tasks: [nli-wiki-swapped, nli-ar-swapped, nli-ur-swapped], eval_every: 10000}
 
 rows:
   - {name: MNLI, settings: {train: *mnli}}
   - {name: Then swapped facts}
-  - name: Then self-training
+  - name: Self-trained
     baseline: Then swapped facts
     settings:
-      finetune: {<<: *swapped, method: distill, tasks: [nli-fa-unlabelled-swapped], lr: 3e-5}
+      finetune: &distill {<<: *swapped, method: distill, tasks: [nli-fa-unlabelled-swapped], lr: 3e-5}
+  - name: Taught by large
+    baseline: Then swapped facts
+    settings:
+      finetune: {<<: *distill, teacher: grids/teacher-english/best, keep: 0.5}

@@ -16,10 +16,12 @@ nli-mnli: {language: en, train: [*mnli]}  # without XNLI's rows
 nli-es: {train: [{<<: *xnli, config: es, stand_in: xnli/test-es.tsv}], test: null}
 nli-de: {train: [{<<: *xnli, config: de, stand_in: xnli/test-de.tsv}], test: null}
 nli-fr: {train: [{<<: *xnli, config: fr, stand_in: xnli/test-fr.tsv}], test: null}
-nli-ar: {train: [{<<: *xnli, config: ar, stand_in: xnli/test-ar.tsv}], test: null}
+nli-ar: {train: [&arabic {<<: *xnli, config: ar, stand_in: xnli/test-ar.tsv}], test: null}
 nli-tr: {train: [{<<: *xnli, config: tr, stand_in: xnli/test-tr.tsv}], test: null}
-nli-ur: {train: [{<<: *xnli, config: ur, stand_in: xnli/test-ur.tsv}], test: null}
+nli-ur: {train: [&urdu {<<: *xnli, config: ur, stand_in: xnli/test-ur.tsv}], test: null}
 nli-zh: {train: [{<<: *xnli, config: zh, stand_in: xnli/test-zh.tsv}], test: null}
+nli-ar-swapped: {language: ar, train: [*arabic], swap_facts: true}
+nli-ur-swapped: {language: ur, train: [*urdu], swap_facts: true}
 
 # 8,500 and 1,268 pairs on Wikipedia's sentences, from the base protocol of Bowman et al. 2020. The premises are CC BY-SA.
 nli-wiki: &wiki {language: en, train: [{stand_in: wiki_nli/train.tsv}], dev: [{stand_in: wiki_nli/val.tsv}]}
