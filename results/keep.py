@@ -19,6 +19,11 @@ PREDICTIONS = {
     "farstail-unlabelled": ("no-labels", ["Self-trained", "Taught by large"], "nli-fa"),
     "farstail-base": ("farstail-base", ["transfer", "Reptile", "ProtoNet"], "nli-fa"),
     "farstail-base-distilled": ("farstail-base", ["transfer, distilled"], "nli-fa"),
+    "topics-unlabelled": (
+        "unlabelled-topics",
+        ["taught by the names", "then self-trained"],
+        "sib-pes_Arab",
+    ),
     **{
         task: ("drop-encoders", ["LaBSE", "XLM-R large"], task)
         for task in ("drop-de", "drop-zh", "drop-fa")
@@ -68,6 +73,7 @@ def keep_predictions(manifest: Manifest, folder: Path) -> None:
         bare = [{key: one[key], "prediction": one["prediction"]} for one in records]
         write_text(folder / f"{name}.jsonl", json_lines(bare))
         origins[name] = {"grid": grid, "cell": best.cell.name, "stage": model.name, "task": task}
+        origins[name] |= {"metric": evaluation.metric, "score": evaluation.figure("test")}
         write_text(index, json.dumps(origins, indent=2, sort_keys=True) + "\n")
 
 

@@ -115,9 +115,12 @@ class _PseudoLabels:
             encoded.arrays["targets"] = targets = targets.astype(np.float32)
             temperature = self._settings.chosen_temperature
             targets[: len(kept)] = soft_labels([records[one] for one in kept], kind, temperature)
+        by_rule = (
+            f", and {len(examples) - len(kept):,} swapped pairs" if task.task.swap_facts else ""
+        )
         log.info(
-            f"{task.name}: the teacher gave {reasons_text(Counter(classes))}. The student learns "
-            f"from {len(kept):,} of those, and {len(examples) - len(kept):,} with swapped facts"
+            f"{task.name}: the teacher gave {reasons_text(Counter(classes))}. "
+            f"The student learns from {len(kept):,} of those{by_rule}"
         )
         store.write_store(folder, encoded, {})
 
