@@ -62,8 +62,9 @@ def keep_predictions(manifest: Manifest, folder: Path) -> None:
     origins = json.loads(index.read_bytes()) if exists(index) else {}
     finished = [one for one in stored_results(manifest) if one.is_finished]
     for name, (grid, rows, task) in PREDICTIONS.items():
-        best = best_cell([one for one in finished if one.cell.name in rows])
-        if grid != manifest.name or not best:
+        if grid != manifest.name:
+            continue
+        if not (best := best_cell([one for one in finished if one.cell.name in rows])):
             continue
         (model,) = best.models
         evaluation = model.on_task(task)
@@ -72,8 +73,14 @@ def keep_predictions(manifest: Manifest, folder: Path) -> None:
         key = "id" if "id" in records[0] else "row"
         bare = [{key: one[key], "prediction": one["prediction"]} for one in records]
         write_text(folder / f"{name}.jsonl", json_lines(bare))
-        origins[name] = {"grid": grid, "cell": best.cell.name, "stage": model.name, "task": task}
-        origins[name] |= {"metric": evaluation.metric, "score": evaluation.figure("test")}
+        origins[name] = {
+            "grid": grid,
+            "cell": best.cell.name,
+            "stage": model.name,
+            "task": task,
+            "metric": evaluation.metric,
+            "score": evaluation.figure("test"),
+        }
         write_text(index, json.dumps(origins, indent=2, sort_keys=True) + "\n")
 
 

@@ -40,6 +40,11 @@ class ReadOptions(Settings):
                 raise ValueError(f"{field} needs a column's name or number")
         return columns
 
+    @property
+    def has_no_hypothesis(self) -> bool:
+        """Whether `hypothesis: null` marks the file as single texts."""
+        return "hypothesis" in self.columns and self.columns["hypothesis"] is None
+
     def takes(self, passage: int) -> bool:
         first, _, last = (self.passages or "1-").partition("-")
         return int(first) <= passage <= int(last or passage)

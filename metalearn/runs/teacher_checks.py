@@ -51,8 +51,7 @@ def check_teaching(stage: Stage) -> None:
         task = stage.data[name]
         if task.task.swap_facts and task.kind.labels != NLI_LABELS:
             raise UserError(f"{name}: swap_facts needs NLI's three labels")
-        sources = task.task.sources("unlabelled")
-        has_no_pairs = all(source.columns.get("hypothesis", "") is None for source in sources)
+        has_no_pairs = all(source.has_no_hypothesis for source in task.task.sources("unlabelled"))
         if has_no_pairs and not (settings.fresh_pairs or settings.swapped_pairs):
             raise UserError(
                 f"the unlabelled rows of {name} are single texts. "

@@ -87,7 +87,7 @@ class NLI(Classification):
         self, path: Path, options: ReadOptions, language: str | None
     ) -> Iterator[Example]:
         """A single text has no hypothesis, and serves only to make pairs from."""
-        if options.columns.get("hypothesis", "") is None:
+        if options.has_no_hypothesis:
             columns = {
                 "text" if field == "premise" else field: name
                 for field, name in options.columns.items()
