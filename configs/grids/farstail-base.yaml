@@ -6,7 +6,7 @@ target: nli-fa
 max_length: 256
 train:
   - &mnli {tasks: [nli-mnli], epochs: 1, batch_size: 16, lr: 5e-5, warmup: 0.08, frozen_layers: 6}
-  - {<<: *mnli, tasks: [nli-wiki-swapped, nli-ar-swapped, nli-ur-swapped], eval_every: 10000}
+  - {<<: *mnli, tasks: [nli-wiki-swapped, nli-ar-swapped, nli-ur-swapped], epochs: 0.6, eval_every: 10000}
 finetune: {epochs: 3, batch_size: 16, lr: 5e-5, frozen_layers: 0, layer_decay: 0.9, ema_decay: 0.99, eval_every: 10000}
 
 rows:

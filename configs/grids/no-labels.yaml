@@ -6,7 +6,7 @@ target: nli-fa
 max_length: 256
 train:
   - &mnli {tasks: [nli-mnli], epochs: 1, batch_size: 16, lr: 5e-5, warmup: 0.08, frozen_layers: 6}
-  - &swapped {<<: *mnli, tasks: [nli-wiki-swapped, nli-ar-swapped, nli-ur-swapped], eval_every: 10000}
+  - &swapped {<<: *mnli, tasks: [nli-wiki-swapped, nli-ar-swapped, nli-ur-swapped], epochs: 0.6, eval_every: 10000}
 
 rows:
   - {name: MNLI, settings: {train: *mnli}}
@@ -14,7 +14,7 @@ rows:
   - name: Self-trained
     baseline: Then swapped facts
     settings:
-      finetune: &distill {<<: *swapped, method: distill, tasks: [nli-fa-unlabelled-swapped], lr: 3e-5}
+      finetune: &distill {<<: *swapped, method: distill, tasks: [nli-fa-unlabelled-swapped], epochs: 1, lr: 3e-5}
   - name: Taught by large
     baseline: Then swapped facts
     settings:
