@@ -9,7 +9,7 @@ train:
   - &swapped {<<: *mnli, tasks: [nli-wiki-swapped, nli-ar-swapped, nli-ur-swapped], epochs: 0.6, eval_every: 10000}
 
 rows:
-  - {name: MNLI, settings: {train: *mnli}}
+  - {name: MNLI, settings: {train: [*mnli]}}
   - {name: Then swapped facts}
   - name: Self-trained
     baseline: Then swapped facts
